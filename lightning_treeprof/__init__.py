@@ -1,0 +1,66 @@
+"""An always-on profiler for PyTorch Lightning and plain training loops."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._adapters.lightning.callback import TreeProfilerCallback
+    from ._adapters.lightning.profiler import TreeProfiler
+    from ._adapters.loop import profile
+    from ._annotate.capture_range import capture_range
+    from ._annotate.functions import func
+    from ._annotate.iterators import iter
+    from ._annotate.regions import region
+    from ._annotate.settings import global_settings
+    from ._faults import TreeProfWarning
+    from ._output.report import Report, load
+    from ._report.codec import ReportError
+    from ._windows import Capture, Ops
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Capture",
+    "Ops",
+    "Report",
+    "ReportError",
+    "TreeProfWarning",
+    "TreeProfiler",
+    "TreeProfilerCallback",
+    "capture_range",
+    "func",
+    "global_settings",
+    "iter",
+    "load",
+    "profile",
+    "region",
+]
+
+# Names load on first use, so that reading reports imports neither torch nor Lightning.
+_HOMES = {
+    "Capture": "._windows",
+    "Ops": "._windows",
+    "Report": "._output.report",
+    "ReportError": "._report.codec",
+    "TreeProfWarning": "._faults",
+    "TreeProfiler": "._adapters.lightning.profiler",
+    "TreeProfilerCallback": "._adapters.lightning.callback",
+    "capture_range": "._annotate.capture_range",
+    "func": "._annotate.functions",
+    "global_settings": "._annotate.settings",
+    "iter": "._annotate.iterators",
+    "load": "._output.report",
+    "profile": "._adapters.loop",
+    "region": "._annotate.regions",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(_HOMES[name], __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The stored form of an epoch. Nothing from here onward imports torch."""

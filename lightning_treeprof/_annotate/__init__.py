@@ -1,0 +1,1 @@
+"""What users write in their code: regions, timed functions and iterators, settings."""

@@ -1,0 +1,202 @@
+"""`iter`: a row for each `next` of an iterable, which otherwise stays what it was."""
+
+import builtins
+import copy
+import dis
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, lru_cache
+from types import CodeType, FrameType
+from typing import Any, TypeVar, overload
+
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data import DataLoader
+
+from .. import _checks as check
+from .._record.nodes import Label
+from .._record.switchboard import board
+from .._record.torch_private import never_compiled, passes_through
+from .marks import begin, end
+
+_T = TypeVar("_T")
+
+
+class _Proxy:
+    """Passes on every attribute, such as `set_epoch` and `state_dict`, to what it wraps."""
+
+    __slots__ = ("_treeprof",)
+    _treeprof: tuple[Any, Label, bool]
+
+    def __init__(self, inner: Any, label: Label, sync: bool) -> None:
+        object.__setattr__(self, "_treeprof", (inner, label, sync))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_treeprof")[0], name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._treeprof[0], name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _wrap, self._treeprof
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        inner, label, sync = self._treeprof
+        return _wrap(copy.deepcopy(inner, memo), label, sync)
+
+    def __repr__(self) -> str:
+        return f"{self._treeprof[1].name} of {self._treeprof[0]!r}"
+
+
+class _TimedIterator(_Proxy):
+    __slots__ = ()
+
+    def __iter__(self) -> Any:
+        inner, label, sync = self._treeprof
+        # Some iterators start over here, or hand out another iterator.
+        fresh = builtins.iter(inner) if hasattr(inner, "__iter__") else inner
+        return self if fresh is inner else _wrap(fresh, label, sync)
+
+    @passes_through
+    def __next__(self) -> Any:
+        inner, label, sync = self._treeprof
+        if is_dynamo_compiling() or not board.on:
+            return next(inner)
+        begin(label, sync)
+        try:
+            return next(inner)
+        finally:
+            end(label, sync)
+
+
+class _TimedIterable(_Proxy):
+    __slots__ = ()
+
+    @passes_through
+    def __iter__(self) -> Any:
+        inner, label, sync = self._treeprof
+        return builtins.iter(inner) if is_dynamo_compiling() else _wrap(builtins.iter(inner), label, sync)
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self._treeprof[0], name)(*args)
+
+
+@cache
+def _proxy_class(base: type, names: tuple[str, ...]) -> type:
+    """Python looks special methods up on the class, and `isinstance` with a protocol looks there too."""
+    return type(base.__name__, (base,), {"__slots__": (), **{name: _forward(name) for name in names}})
+
+
+_ON_THE_CLASS = ("__len__", "__getitem__", "state_dict", "load_state_dict")
+
+
+@lru_cache(maxsize=256)
+def _loader_class(base: type, name: str, sync: bool) -> type:
+    """A DataLoader must stay one, or a Trainer adds no DistributedSampler.
+
+    The name lives on the class, so that it survives the Trainer's rebuilding of the loader.
+    """
+    label = Label(name, "region")
+
+    def __iter__(self: Any) -> Any:
+        return _wrap(base.__iter__(self), label, sync)  # type: ignore[attr-defined]
+
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        return _blank_loader, (base, name, sync), state
+
+    members = {"__iter__": __iter__, "__reduce__": __reduce__, "__module__": base.__module__}
+    return type(base.__name__, (base,), members)
+
+
+def _blank_loader(base: type, name: str, sync: bool) -> Any:
+    return object.__new__(_loader_class(base, name, sync))
+
+
+@never_compiled
+def _wrap(inner: Any, label: Label, sync: bool) -> Any:
+    if isinstance(inner, DataLoader):
+        loader = _blank_loader(type(inner), label.name, sync)
+        # Lightning replays plain assignments to a loader on the one that it rebuilds.
+        object.__setattr__(loader, "__dict__", inner.__dict__)
+        return loader
+    names = tuple(name for name in _ON_THE_CLASS if hasattr(type(inner), name))
+    return _proxy_class(_TimedIterator if hasattr(type(inner), "__next__") else _TimedIterable, names)(
+        inner, label, sync
+    )
+
+
+@lru_cache(maxsize=1_024)
+def _assigned_name(code: CodeType, offset: int) -> str | None:
+    """The variable or attribute that the call at `offset` is assigned to."""
+    following = [i for i in dis.get_instructions(code) if i.offset > offset and i.opname != "EXTENDED_ARG"][
+        :2
+    ]
+    for position, instruction in enumerate(following):
+        name = instruction.argval[0] if isinstance(instruction.argval, tuple) else instruction.argval
+        if instruction.opname == "STORE_ATTR" if position else instruction.opname.startswith("STORE_"):
+            return name if isinstance(name, str) else None
+        if not instruction.opname.startswith("LOAD_"):
+            break
+    return None
+
+
+@never_compiled
+def _annotate(iterable: Any, name: str | None, sync: bool, enabled: bool, caller: FrameType) -> Any:
+    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+        raise TypeError(check.complaint("iterable", iterable, "an iterable"))
+    if not enabled:
+        return iterable
+    name = name or _assigned_name(caller.f_code, caller.f_lasti) or type(iterable).__name__
+    return _wrap(iterable, Label(f"next({name})", "region"), sync)
+
+
+def _unchanged(iterable: _T) -> _T:
+    return iterable
+
+
+@overload
+def iter(  # type: ignore[overload-overlap]
+    iterable: str | None = None, name: None = None, *, sync: bool = False, enabled: bool = True
+) -> Callable[[Iterable[_T]], Iterable[_T]]: ...
+@overload
+def iter(
+    *, name: str, sync: bool = False, enabled: bool = True
+) -> Callable[[Iterable[_T]], Iterable[_T]]: ...
+@overload
+def iter(
+    iterable: DataLoader[_T], name: str | None = None, *, sync: bool = False, enabled: bool = True
+) -> DataLoader[_T]: ...
+@overload
+def iter(
+    iterable: Iterator[_T], name: str | None = None, *, sync: bool = False, enabled: bool = True
+) -> Iterator[_T]: ...
+@overload
+def iter(
+    iterable: Iterable[_T], name: str | None = None, *, sync: bool = False, enabled: bool = True
+) -> Iterable[_T]: ...
+@never_compiled
+def iter(iterable: Any = None, name: str | None = None, *, sync: bool = False, enabled: bool = True) -> Any:
+    """Time each `next` of an iterable, the one that ends the loop included; its row reads `next(name)`.
+
+    Write `iter(xs)`, `iter(xs, "bar")`, `iter("bar")(xs)` or `iter()(xs)`. Without a name it takes the
+    variable that the result is assigned to, or else the type's name. The result has the argument's
+    length and attributes, and can be iterated again if the argument can. A DataLoader stays one.
+    """
+    if name is None and isinstance(iterable, str):
+        iterable, name = None, iterable
+    if is_dynamo_compiling():
+        return _unchanged if iterable is None else iterable
+    given = None if name is None else check.text("name", name)
+    check.flag("sync", sync)
+    check.flag("enabled", enabled)
+    if iterable is not None:
+        return _annotate(iterable, given, sync, enabled, sys._getframe(1))
+
+    @never_compiled
+    def annotate(iterable: Any) -> Any:
+        return (
+            iterable if is_dynamo_compiling() else _annotate(iterable, given, sync, enabled, sys._getframe(1))
+        )
+
+    return annotate

@@ -1,0 +1,163 @@
+"""Gives each part of a backward pass to the forward call that made it."""
+
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from . import torch_private
+from .detail import Detail
+from .nodes import BACKWARD, BACKWARD_PASS, GRADIENT_SYNC, RECOMPUTATION
+from .timeline import Frame, Timeline
+from .torch_private import never_compiled, sequence_number
+
+# AccumulateGrad's sequence number. Such a node outlives the step, and runs straight after the node
+# that made its gradient, whose owner is the right one for it too.
+_ACCUMULATE = 2**64 - 1
+
+
+class BackwardPass:
+    """The hooks of one run of the engine. It keeps handles, never nodes, which keep tensors alive."""
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        detail: Detail | None,
+        fail: Callable[[Exception], None],
+        *,
+        times_sync: bool,
+    ) -> None:
+        self._timeline = timeline
+        self._detail = detail
+        self._fail = fail
+        self._times_sync = times_sync
+        self._base = timeline.top
+        self._handles: list[RemovableHandle] = []
+        # Forward calls whose backward is open, and those that enclose this pass and so have none.
+        self._mirrors: dict[Frame, Frame] = {}
+        self._enclosing: set[Frame] = set()
+        self._outermost = detail is None or detail.backward_node is None
+        self._end_queued = not self._outermost
+        # A graph that spans devices runs in several threads at once.
+        self._lock = threading.RLock()
+
+    def attach(self, outputs: Iterable[Any], *, partial_pass: bool) -> None:
+        nodes = [getattr(output, "grad_fn", None) or getattr(output, "node", None) for output in outputs]
+        roots = [node for node in nodes if node is not None and sequence_number(node) != _ACCUMULATE]
+        if self._detail is None:
+            self._handles += [root.register_prehook(partial(self._reached, None)) for root in roots]
+            return
+        for listener in self._detail.listeners:
+            listener.pause()
+        if self._outermost:
+            self._detail.backward_node = self._base.node
+        frame = self._base
+        while frame not in self._enclosing:
+            self._enclosing.add(frame)
+            frame = frame.up
+        self._detail.note_author(self._base)
+        self._hook(self._detail, _nodes_in_running_order(roots), partial_pass)
+
+    def _hook(self, detail: Detail, nodes: list[tuple[int, Any]], partial_pass: bool) -> None:
+        mine = detail.authors[threading.get_ident()]
+        others = [a for a in detail.authors.values() if a is not mine and len(a.numbers) > 1]
+        # The engine runs one thread's nodes by falling sequence number, so a hook is needed only where
+        # the author changes. That fails if it may skip nodes, or if several threads made them.
+        hook_all = partial_pass or (self._outermost and bool(others))
+        previous: object = self
+        for number, node in nodes:
+            author = mine.find(number)
+            if author is None and others:
+                author = next(filter(None, (authors.find(number) for authors in others)), None)
+            if hook_all or author is not previous:
+                self._handles.append(node.register_prehook(partial(self._reached, author)))
+                previous = author
+        if nodes and self._times_sync:
+            # FSDP can queue its final wait before our end mark; this keeps it out of the first layer.
+            self._handles.append(nodes[-1][1].register_hook(lambda _, __: self._reached(None, None)))
+
+    def detach(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        if self._detail is not None and self._outermost:
+            self._detail.backward_node = None
+
+    @never_compiled
+    def _reached(self, author: Frame | None, _: object) -> None:
+        try:
+            with self._lock:
+                now = self._timeline.clock()
+                if not self._end_queued:
+                    self._end_queued = True
+                    torch_private.after_backward(self._ended)
+                if self._detail is not None:
+                    self._mirror(self._detail, author, now)
+                    self._timeline.observe(now)
+        except Exception as error:
+            self._fail(error)
+
+    def _mirror(self, detail: Detail, author: Frame | None, now: int) -> None:
+        """Make the open calls the mirror image of those that were open when `author` made the node."""
+        timeline, mirrors = self._timeline, self._mirrors
+        chain = []
+        keep = self._base
+        while author is not None and author not in self._enclosing:
+            if author in mirrors:
+                keep = mirrors[author]
+                break
+            if author.label is BACKWARD_PASS or author.label is RECOMPUTATION:
+                break
+            if author.label.kind in ("module", "region"):
+                chain.append(author)
+            author = author.up
+        timeline.unwind(keep, now)
+        while mirrors and next(reversed(mirrors.values())) is not keep:
+            mirrors.popitem()
+        for frame in reversed(chain):
+            # A pass inside another, from reentrant checkpointing, hangs under the outermost one.
+            is_first = timeline.top is self._base
+            parent = (detail.backward_node if is_first else None) or timeline.top.node
+            place = timeline.shape.callee if frame.label.kind == "module" else timeline.shape.child
+            timeline.push(frame.label, place(parent, frame.label, BACKWARD), now)
+            timeline.top.lifted = is_first and not self._outermost
+            mirrors[frame] = timeline.top
+
+    @never_compiled
+    def _ended(self) -> None:
+        """Runs before DDP's own final callback, which waits for the all-reduce."""
+        try:
+            timeline = self._timeline
+            now = timeline.clock()
+            timeline.unwind(self._base, now)
+            if self._times_sync:
+                timeline.push(GRADIENT_SYNC, timeline.shape.child(self._base.node, GRADIENT_SYNC), now)
+            timeline.observe(now)
+        except Exception as error:
+            self._fail(error)
+
+
+def _nodes_in_running_order(roots: list[Any]) -> list[tuple[int, Any]]:
+    seen = set(roots)
+    queue = list(seen)
+    found = []
+    for node in queue:
+        if (number := sequence_number(node)) != _ACCUMULATE:
+            found.append((number, node))
+            for child, _ in node.next_functions:
+                if child is not None and child not in seen:
+                    seen.add(child)
+                    queue.append(child)
+    found.sort(key=lambda pair: pair[0], reverse=True)
+    return found
+
+
+def run_in_autograd_thread(device: torch.device, action: Callable[[], None]) -> None:
+    """Run `action` in the thread in which the engine runs this device's nodes."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device=device, requires_grad=True)
+        output = leaf.clone()
+        output.register_hook(lambda _: action())
+        torch.autograd.grad(output, leaf)

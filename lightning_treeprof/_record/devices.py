@@ -1,0 +1,131 @@
+"""What timing an accelerator needs of it. CUDA fills this interface; other back ends can."""
+
+import itertools
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import torch_private
+
+
+class Device(ABC):
+    """One accelerator, and the queue (stream) that was current at the last `bind`."""
+
+    name: str
+
+    @abstractmethod
+    def bind(self) -> None:
+        """Take the current queue as the one to time."""
+
+    @abstractmethod
+    def on_timed_queue(self) -> bool:
+        """Whether work launched now would go to the timed queue."""
+
+    @abstractmethod
+    def is_capturing(self) -> bool:
+        """Whether work launched now would be recorded into a graph."""
+
+    @abstractmethod
+    def stamp(self, event: Any | None) -> Any:
+        """Queue a timestamp, reusing `event` if given, and return its event."""
+
+    @abstractmethod
+    def reached(self, event: Any) -> bool: ...
+
+    @abstractmethod
+    def wait(self, event: Any) -> None: ...
+
+    @abstractmethod
+    def elapsed_ns(self, start: Any, end: Any) -> float: ...
+
+    @abstractmethod
+    def is_idle(self) -> bool: ...
+
+    @abstractmethod
+    def spin(self, cycles: int) -> None:
+        """Queue work that does nothing for this many clock cycles."""
+
+    def allocated_bytes(self) -> int | None:
+        return None
+
+    def peak_bytes(self) -> int | None:
+        return None
+
+
+class CudaDevice(Device):
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.name = torch.cuda.get_device_name(index)
+        self.bind()
+
+    def bind(self) -> None:
+        self._stream = torch.cuda.current_stream(self.index)
+        self._stream_id = self._stream.cuda_stream
+        self._is_current = torch.cuda.current_device() == self.index
+
+    def _selected(self) -> AbstractContextManager[object]:
+        """Calls that act on the current device must not open a context on another one."""
+        return nullcontext() if self._is_current else torch.cuda.device(self.index)
+
+    def on_timed_queue(self) -> bool:
+        return torch_private.current_stream_id(self.index) == self._stream_id
+
+    def is_capturing(self) -> bool:
+        with self._selected():
+            return torch.cuda.is_current_stream_capturing()
+
+    def stamp(self, event: Any | None) -> Any:
+        if event is None:
+            event = torch.cuda.Event(enable_timing=True)
+        event.record(self._stream)
+        return event
+
+    def reached(self, event: Any) -> bool:
+        if self._is_current:
+            return bool(event.query())
+        with self._selected():
+            return bool(event.query())
+
+    def wait(self, event: Any) -> None:
+        with self._selected():
+            event.synchronize()
+
+    def elapsed_ns(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end)) * 1e6
+
+    def is_idle(self) -> bool:
+        return self._stream.query()
+
+    def spin(self, cycles: int) -> None:
+        with self._selected():
+            torch_private.spin(cycles)
+
+    def allocated_bytes(self) -> int:
+        return torch_private.allocator_bytes(self.index, "current")
+
+    def peak_bytes(self) -> int:
+        return torch_private.allocator_bytes(self.index, "peak")
+
+
+def locate(model: nn.Module | None) -> torch.device:
+    """Where the model's work runs, found without opening a context anywhere."""
+    if model is not None:
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            return tensor.device
+    if torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def open_device(where: torch.device) -> Device | None:
+    if where.type != "cuda" or not torch_private.can_spin():
+        return None
+    return CudaDevice(torch.cuda.current_device() if where.index is None else where.index)
+
+
+def synchronize() -> None:
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize()

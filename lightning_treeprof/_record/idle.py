@@ -1,0 +1,33 @@
+"""Where an unheld GPU would have run out of work, from a held step's host and GPU times."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from .nodes import Node
+
+# A row, its host time, the GPU work that it queued, and whether it then synchronized.
+Stretch = tuple[Node, int, int, bool]
+
+
+def explain_idle(stretches: Sequence[Stretch]) -> tuple[dict[Node, int], int]:
+    """The GPU's idle time by the row that the host was in, and how much of it synchronizing causes."""
+    idle = _replay(stretches)
+    if not any(stretch[3] for stretch in stretches):
+        return idle, 0
+    # Without synchronizations, the GPU idles only for as long as the host's work exceeds its own.
+    unavoidable = max(0, sum(host_ns - gpu_ns for _, host_ns, gpu_ns, _ in stretches))
+    return idle, max(0, sum(idle.values()) - unavoidable)
+
+
+def _replay(stretches: Sequence[Stretch]) -> Counter[Node]:
+    """Play the step twice, so that the second time starts with the backlog of a step before it."""
+    backlog = 0
+    for _ in range(2):
+        idle: Counter[Node] = Counter()
+        for node, host_ns, gpu_ns, syncs in stretches:
+            backlog += gpu_ns - host_ns
+            if backlog < 0:
+                idle[node] -= backlog
+            if backlog < 0 or syncs:
+                backlog = 0
+    return idle

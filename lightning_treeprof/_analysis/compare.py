@@ -1,0 +1,102 @@
+"""Two runs, row by row, and whether the second is slower than a limit allows."""
+
+import math
+from dataclasses import dataclass
+
+from .._report.model import Record, Tree
+from .costs import CPU, CUDA, Cost, costs_of, standard_error
+from .metrics import is_gpu_bound
+from .rows import module_tree, ms
+
+LEAST_STEPS = 5
+_SIGMAS = 3.0
+
+
+class Incomparable(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    before_ms: float | None
+    after_ms: float | None
+    noise_ms: float
+
+    @property
+    def ms(self) -> float:
+        return (self.after_ms or 0.0) - (self.before_ms or 0.0)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    before: Tree
+    after: Tree
+    clock: str
+    step: Change
+    rows: list[Change]  # largest change first
+
+
+def compare(before: Record, after: Record) -> Comparison:
+    if before.phase != after.phase:
+        raise Incomparable(f"one has {before.phase} steps and the other has {after.phase} steps")
+    old, new = before.find(before.phase, "steps"), after.find(after.phase, "steps")
+    if old is None or new is None or not old.total_ns:
+        raise Incomparable(f"{'AFTER' if new is None else 'BEFORE'} has no ordinary {before.phase} steps")
+    clock = CUDA if is_gpu_bound(before) and is_gpu_bound(after) else CPU
+    if (module_tree(before) is None) != (module_tree(after) is None):
+        before, after = _without_modules(before, old), _without_modules(after, new)
+    then, now = costs_of(before, clock), costs_of(after, clock)
+    rows = [_change(name, then.get(name), now.get(name)) for name in {**then, **now}]
+    noise_ms = _SIGMAS * math.hypot(*(standard_error(ms(t.rows[0].std_ns), t.steps) for t in (old, new)))
+    step = Change("step", old.step_ms, new.step_ms, noise_ms)
+    return Comparison(old, new, clock, step, sorted(rows, key=lambda change: -abs(change.ms)))
+
+
+def _without_modules(record: Record, steps: Tree) -> Record:
+    return Record(record.stage, record.run_id, record.epoch, record.rank, record.complete, 0.0, (steps,))
+
+
+def _change(name: str, then: Cost | None, now: Cost | None) -> Change:
+    costs = [cost for cost in (then, now) if cost]
+    noise_ms = _SIGMAS * math.hypot(*(cost.error_ms for cost in costs)) + max(
+        cost.surplus_ms for cost in costs
+    )
+    return Change(name, then.ms if then else None, now.ms if now else None, noise_ms)
+
+
+def refuse_unlike(before: Record, after: Record) -> None:
+    """A gate needs more than a diff does: the same job on the same kind of machine, and enough steps."""
+    if (before.device or "the CPU") != (after.device or "the CPU"):
+        raise Incomparable(
+            f"one ran on {before.device or 'the CPU'} and the other on {after.device or 'the CPU'}"
+        )
+    if before.world_size != after.world_size:
+        raise Incomparable(f"one ran on {before.world_size} ranks and the other on {after.world_size}")
+    trees = module_tree(before), module_tree(after)
+    old, new = ({row.module for row in tree.rows if row.module} if tree else set() for tree in trees)
+    if before.model != after.model and not old & new:
+        raise Incomparable(f"they are of different models, {before.model} and {after.model}")
+    for name, record in (("BEFORE", before), ("AFTER", after)):
+        steps = record.find(record.phase, "steps")
+        if (count := steps.steps if steps else 0) < LEAST_STEPS or record.phase == "warmup":
+            raise Incomparable(
+                f"{name} has {count} {record.phase} steps; a check needs {LEAST_STEPS} after warm-up"
+            )
+
+
+def regression(comparison: Comparison) -> float:
+    """The share by which the step is slower beyond doubt.
+
+    Other work on a machine makes some steps slow, but seldom the fastest ones. So a slowdown counts if
+    the mean shows it beyond its noise, or if both the median and the fastest tenth show it.
+    """
+    step, old, new = comparison.step, comparison.before.percentiles, comparison.after.percentiles
+    by_mean = (step.ms - step.noise_ms) / comparison.before.step_ms
+    growth = [new[name] / old[name] - 1 for name in ("p10", "p50") if old.get(name) and name in new]
+    return max(by_mean, min(growth, default=by_mean))
+
+
+def culprit(comparison: Comparison) -> Change | None:
+    slower = [change for change in comparison.rows if change.ms > 0]
+    return max(slower, key=lambda change: change.ms - min(change.noise_ms, change.ms / 2), default=None)

@@ -1,0 +1,120 @@
+"""Sums up a rank's epoch in a few kilobytes, and compares such summaries across ranks."""
+
+import json
+import statistics
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .._report.model import RankCost, Record, Spread, Straggler
+from .costs import CPU, CUDA, costs_of, ranked
+from .metrics import PARTS, step_parts
+
+MAX_SUMMARY_BYTES = 9_000
+_ROWS = 40
+_NAME_LENGTH = 120
+# Rows in which a rank may be waiting for the others, in a collective that has no row of its own.
+_MAY_WAIT = ("root", "hook", "backward", "optimizer")
+_NEVER_BLAMED = ("comm", "profiler", "gc", "compile")
+
+
+class Entry(NamedTuple):
+    name: str
+    may_wait: bool
+    ms: float
+    doubt_ms: float
+
+
+class Summary(NamedTuple):
+    rank: int
+    parts: dict[str, float]
+    # The costliest rows by clock, falling. A row that is not listed costs no more than the last.
+    rows: dict[str, list[Entry]]
+    cut: dict[str, float]
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self, separators=(",", ":"), ensure_ascii=False).encode("utf-8", "replace")
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Summary":
+        rank, parts, rows, cut = json.loads(data)
+        return cls(rank, parts, {clock: [Entry(*entry) for entry in rows[clock]] for clock in rows}, cut)
+
+
+def summarize(record: Record) -> Summary:
+    steps = record.find(record.phase, "steps")
+    parts = {"step": steps.step_ms, **step_parts(record, record.phase)} if steps else {}
+    costs = {
+        clock: [cost for cost in ranked(costs_of(record, clock)) if cost.row.kind not in _NEVER_BLAMED]
+        for clock in (CPU, CUDA)
+    }
+    count = _ROWS
+    while True:
+        rows = {
+            clock: [
+                Entry(
+                    cost.name[-_NAME_LENGTH:],
+                    cost.row.kind in _MAY_WAIT,
+                    round(cost.ms, 3),
+                    round(cost.surplus_ms + (3 * cost.error_ms if cost.tree.tree == "steps" else 0), 3),
+                )
+                for cost in found[:count]
+            ]
+            for clock, found in costs.items()
+            if found
+        }
+        cut = {clock: round(found[count].ms, 3) for clock, found in costs.items() if len(found) > count}
+        summary = Summary(record.rank, {name: round(ms, 4) for name, ms in parts.items()}, rows, cut)
+        if len(summary.to_bytes()) <= MAX_SUMMARY_BYTES:
+            return summary
+        count //= 2
+
+
+def spread_of(summaries: Iterable[Summary], world_size: int) -> Spread:
+    """Takes the summaries one at a time, so that the reports behind them need not be in memory together."""
+    present = {summary.rank: summary for summary in summaries}
+    missing = tuple(rank for rank in range(min(world_size, 2**20)) if rank not in present)
+    active = [summary for summary in present.values() if summary.parts]
+    costs = [
+        _rank_cost(name, {s.rank: s.parts[name] for s in active if name in s.parts})
+        for name in ("step", *PARTS)
+        if any(name in s.parts for s in active)
+    ]
+    return Spread(len(present), missing, tuple(costs), _straggler(active) if len(active) > 1 else None)
+
+
+def _rank_cost(name: str, by_rank: dict[int, float]) -> RankCost:
+    slowest = max(by_rank, key=by_rank.__getitem__)
+    return RankCost(
+        name, min(by_rank.values()), statistics.median(by_rank.values()), by_rank[slowest], slowest
+    )
+
+
+def _straggler(summaries: list[Summary]) -> Straggler | None:
+    """The row in which one rank is furthest behind the others. Steps take all ranks equally long."""
+    notable_ms = max(1.0, 0.1 * statistics.median(summary.parts["step"] for summary in summaries))
+    best, best_score = None, 0.0
+    for clock in (CPU, CUDA):
+        timed = [summary for summary in summaries if clock in summary.rows]
+        tables = [{entry.name: entry.ms for entry in summary.rows[clock]} for summary in timed]
+        tops: dict[str, tuple[Entry, Summary]] = {}
+        for summary in timed:
+            for entry in summary.rows[clock]:
+                if entry.ms >= notable_ms and (entry.name not in tops or entry.ms > tops[entry.name][0].ms):
+                    tops[entry.name] = entry, summary
+        for name, (entry, owner) in tops.items() if len(timed) > 1 else ():
+            pairs = zip(tables, timed, strict=True)
+            others_ms = statistics.median(
+                t.get(name, s.cut.get(clock, 0.0)) for t, s in pairs if s is not owner
+            )
+            excess_ms = entry.ms - entry.doubt_ms - others_ms
+            score = excess_ms * (0.5 if entry.may_wait else 1)
+            is_notable = excess_ms >= notable_ms and entry.ms >= 1.5 * others_ms
+            if is_notable and score > best_score and not _waits_longest(owner, timed, excess_ms):
+                best, best_score = Straggler(owner.rank, name, clock, entry.ms, others_ms), score
+    return best
+
+
+def _waits_longest(summary: Summary, everyone: list[Summary], excess_ms: float) -> bool:
+    """A rank that waits much longer than the others do is not what holds them up."""
+    others = [other.parts.get("comm", 0.0) for other in everyone if other is not summary]
+    return summary.parts.get("comm", 0.0) - statistics.median(others) > 0.5 * excess_ms

@@ -1,0 +1,1 @@
+"""Where results go: the public `Report`, files, loggers and the terminal."""

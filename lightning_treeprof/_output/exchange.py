@@ -1,0 +1,36 @@
+"""Ranks post their epoch summaries to the process group's store, and rank 0 takes those that are there.
+
+No call here waits for another rank, so one that dies holds nobody up.
+"""
+
+from typing import Any
+
+from .._analysis.spread import Summary
+
+
+class Exchange:
+    def __init__(self, store: Any, run_id: str, world_size: int) -> None:
+        self._store = store
+        self._prefix = f"treeprof/{run_id}"
+        self._world_size = world_size
+        self._posted: list[str] = []
+
+    def _key(self, epoch: int, rank: int) -> str:
+        return f"{self._prefix}/{epoch}/{rank}"
+
+    def post(self, epoch: int, summary: Summary) -> None:
+        self._posted.append(self._key(epoch, summary.rank))
+        self._store.set(self._posted[-1], summary.to_bytes())
+        # Rank 0 is done with an epoch by the time it closes the next.
+        if len(self._posted) > 3:
+            self._store.delete_key(self._posted.pop(0))
+
+    def take(self, epoch: int, summaries: dict[int, Summary]) -> bool:
+        """Add the summaries that have arrived. Returns whether all are there."""
+        keys = [self._key(epoch, rank) for rank in range(self._world_size) if rank not in summaries]
+        if keys and not self._store.check(keys):
+            keys = [key for key in keys if self._store.check([key])]
+        for data in self._store.multi_get(keys) if keys else ():
+            summary = Summary.from_bytes(bytes(data))
+            summaries[summary.rank] = summary
+        return len(summaries) == self._world_size

@@ -1,0 +1,149 @@
+"""`Report` and `load`: the public face of stored records."""
+
+import os
+from typing import Any
+
+from .. import _checks as check
+from .._analysis.findings import findings_of
+from .._analysis.flat import flat
+from .._analysis.rows import all_rows
+from .._options import AnyPath
+from .._render import exports
+from .._render.header import title
+from .._render.lines import plain
+from .._render.page import framed
+from .._render.text import report_lines
+from .._report import storage
+from .._report.model import Record
+
+
+class Report:
+    """One epoch of one rank. It comes from `load` or from a `profile`; `str(report)` is its text."""
+
+    __slots__ = ("_record",)
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    @property
+    def stage(self) -> str:
+        """fit, validate, test, predict or loop."""
+        return self._record.stage
+
+    @property
+    def run_id(self) -> str:
+        """Names one Trainer call or profile block; the same on all ranks."""
+        return self._record.run_id
+
+    @property
+    def epoch(self) -> int:
+        return self._record.epoch
+
+    @property
+    def rank(self) -> int:
+        return self._record.rank
+
+    @property
+    def wall_s(self) -> float:
+        return self._record.wall_ns / 1e9
+
+    @property
+    def complete(self) -> bool:
+        """False for an epoch that was still running, or that an exception or signal ended."""
+        return self._record.complete
+
+    @property
+    def overhead_pct(self) -> float | None:
+        """What profiling cost, in percent of `wall_s`."""
+        return self._record.overhead_pct
+
+    @property
+    def notes(self) -> list[str]:
+        """What was not measured and why, and anything else that bears on the figures."""
+        return list(self._record.notes)
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        """The rows that cost most by self time, costliest first, with their evidence."""
+        return findings_of(self._record)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Every row of every tree, parents before children, ready for a DataFrame."""
+        return all_rows(self._record)
+
+    def flat(
+        self,
+        *,
+        group_by: str = "name",
+        sort_by: str = "total",
+        limit: int | None = None,
+        top_level: bool = False,
+        total: bool = False,
+        phase: str | None = None,
+        tree: str | None = None,
+        clock: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """One tree as a flat table. Its times are sums over the tree's steps.
+
+        Args:
+            group_by: name, class, shape, stack or thread.
+            sort_by: total, self, calls, min, max, mean, share, or first for order of appearance.
+            limit: The most rows to give.
+            top_level: Only operators that no other operator called; without operators, the root's rows.
+            total: End with a grand total.
+            phase, tree: Which tree. By default the most detailed one of the stage's main phase.
+            clock: "cpu" or "cuda", for sorting and shares. By default CUDA, where it was measured.
+        """
+        return flat(
+            self._record, group_by=group_by, sort_by=sort_by, limit=limit, top_level=top_level,
+            total=total, phase=phase, tree=tree, clock=clock,
+        )  # fmt: skip
+
+    def export(
+        self,
+        path: AnyPath,
+        format: str | None = None,
+        *,
+        clock: str = "cpu",
+        phase: str | None = None,
+        tree: str | None = None,
+    ) -> None:
+        """Write csv, json, folded, html, chrome or text; by default, what the name's suffix says.
+
+        `clock`, `phase` and `tree` choose the self times that folded stacks hold, as in `flat`.
+        """
+        name = _path(path)
+        text = exports.export(
+            [self._record], format or exports.format_of(name), phase=phase, tree=tree, clock=clock
+        )
+        storage.write_text(name, text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Report) and self._record == other._record
+
+    def __hash__(self) -> int:
+        return hash((self.run_id, self.epoch, self.rank))
+
+    def __str__(self) -> str:
+        return plain(report_lines(self._record))
+
+    def __repr__(self) -> str:
+        return f"<Report {title(self._record)}, {self.wall_s:.3g} s>"
+
+    def _repr_html_(self) -> str:
+        return framed(self._record)
+
+
+def load(path: AnyPath) -> list[Report]:
+    """The reports in a report file, or anywhere below a folder; oldest first.
+
+    Of several records of one run, stage, epoch and rank, the newest is kept. A damaged or foreign file
+    raises `ReportError`; a torn last line is skipped with a warning.
+    """
+    return [Report(record) for record in storage.load_records(_path(path))]
+
+
+def _path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(check.complaint("path", path, "a path or a URL"))
+    return check.text("path", os.fspath(path))

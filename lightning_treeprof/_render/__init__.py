@@ -1,0 +1,1 @@
+"""Where records are drawn: text, tables, pages and traces."""

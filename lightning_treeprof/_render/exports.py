@@ -1,0 +1,140 @@
+"""Records as files for other tools."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _checks as check
+from .._analysis.findings import findings_of
+from .._analysis.flat import check_tree
+from .._analysis.rows import all_rows, pick_tree
+from .._report.model import Record
+from .lines import plain, printable
+from .page import page
+from .text import report_lines
+
+FORMATS = ("csv", "json", "folded", "html", "chrome", "text")
+_SUFFIXES = {
+    ".trace.json": "chrome",
+    ".txt": "text",
+    ".htm": "html",
+    **{f".{name}": name for name in FORMATS},
+}
+
+
+def format_of(path: str) -> str:
+    for suffix, name in _SUFFIXES.items():
+        if path.lower().endswith(suffix):
+            return name
+    raise ValueError(f"the name {path!r} does not show a format; give one of {', '.join(FORMATS)}")
+
+
+def export(
+    records: Sequence[Record],
+    name: str,
+    *,
+    phase: str | None = None,
+    tree: str | None = None,
+    clock: str = "cpu",
+) -> str:
+    """`phase`, `tree` and `clock` choose what folded stacks hold."""
+    check.choice("format", name, FORMATS)
+    check_tree(phase, tree, clock)
+    if name == "folded":
+        return _folded(records, phase, tree, clock)
+    writers = {"csv": _csv, "json": _json, "html": page, "chrome": _chrome, "text": _text}
+    return writers[name](records)
+
+
+def _identity(record: Record) -> dict[str, Any]:
+    return {"run_id": record.run_id, "stage": record.stage, "epoch": record.epoch, "rank": record.rank}
+
+
+def _text(records: Sequence[Record]) -> str:
+    return "\n\n".join(plain(report_lines(record)) for record in records) + "\n"
+
+
+def _json(records: Sequence[Record]) -> str:
+    reports = [
+        {
+            **_identity(record),
+            "complete": record.complete,
+            "wall_s": record.wall_ns / 1e9,
+            "overhead_pct": record.overhead_pct,
+            "notes": record.notes,
+            "findings": findings_of(record),
+            "rows": all_rows(record),
+        }
+        for record in records
+    ]
+    return json.dumps(reports) + "\n"
+
+
+def _csv(records: Sequence[Record]) -> str:
+    rows = [{**_identity(record), **row} for record in records for row in all_rows(record)]
+    output = io.StringIO()
+    writer = csv.writer(output)
+    writer.writerows([rows[0], *([_cell(value) for value in row.values()] for row in rows)] if rows else [])
+    return output.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, tuple):
+        value = " / ".join(value)
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would run these as formulas.
+    return (
+        "'" + value if value.startswith(("\t", "\r")) or value.lstrip().startswith(tuple("=+-@")) else value
+    )
+
+
+def _folded(records: Sequence[Record], phase: str | None, name: str | None, clock: str) -> str:
+    """Self time in microseconds, summed over the steps of each record's tree."""
+    trees = [tree for record in records if (tree := pick_tree(record, phase, name))]
+    if name is None and trees:
+        finest = min((tree.tree for tree in trees), key=("ops", "sampled", "steps").index)
+        trees = [tree for tree in trees if tree.tree == finest]
+    if clock == "cuda" and not any(tree.gpu_steps for tree in trees):
+        raise ValueError("clock must be 'cpu' for a report with no GPU time, got 'cuda'")
+    stacks: dict[str, int] = {}
+    for tree in trees:
+        paths: list[str] = []
+        for row, cuda_ns in zip(tree.rows, tree.self_cuda_ns, strict=True):
+            frame = printable(row.op.name if row.op else row.name).replace(";", ",")
+            paths.append(path := f"{paths[row.parent]};{frame}" if row.parent >= 0 else frame)
+            stacks[path] = stacks.get(path, 0) + (row.self_ns if clock == "cpu" else cuda_ns or 0)
+    return "".join(f"{path} {round(ns / 1000)}\n" for path, ns in stacks.items() if round(ns / 1000))
+
+
+def _chrome(records: Sequence[Record]) -> str:
+    """The last operator window, in the Trace Event Format."""
+    trace = next((record.trace for record in reversed(records) if record.trace), None)
+    if trace is None:
+        raise ValueError("a Chrome trace needs an operator window; profile with ops=Ops(start, stop)")
+    names = trace.names
+    tracks = {track: tid for tid, track in enumerate(dict.fromkeys(span.track for span in trace.spans), 1)}
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "treeprof"}}
+    ]
+    events += [
+        {"ph": "M", "name": "thread_name", "pid": 1, "tid": tid, "args": {"name": names[track]}}
+        for track, tid in tracks.items()
+    ]
+    launched = set()
+    # Owner spans are stored as they end, so of two alike the later one is the outer.
+    for _, span in sorted(enumerate(trace.spans), key=lambda pair: (pair[1].start_ns, -pair[1].ns, -pair[0])):
+        where = {"pid": 1, "tid": tracks[span.track], "ts": span.start_ns / 1000}
+        events.append(
+            {"ph": "X", "name": names[span.name], "cat": names[span.category], "dur": span.ns / 1000, **where}
+        )
+        link = {"name": "launch", "cat": "launch", "id": span.flow, **where}
+        if span.flow and names[span.category] == "launch":
+            launched.add(span.flow)
+            events.append({"ph": "s", **link})
+        elif span.flow in launched:
+            launched.remove(span.flow)
+            events.append({"ph": "f", "bp": "e", **link})
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})

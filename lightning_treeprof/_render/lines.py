@@ -1,0 +1,90 @@
+"""Lines of text, and the pieces that every text table is made of."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+WIDTH = 100
+ABSENT = "-"
+
+# Control and direction characters, line separators and lone surrogates: none may act in a report.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Line(NamedTuple):
+    text: str
+    style: str = ""
+
+
+def plain(lines: Iterable[Line]) -> str:
+    return "\n".join(line.text for line in lines)
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def shorten(text: str, room: int) -> str:
+    """Cut from the middle, since the two ends of a name tell most."""
+    keep = room - 3
+    short = text
+    while width(short) > room and keep > 1:
+        short = f"{text[: keep // 2]}...{text[keep // 2 - keep :]}"
+        keep -= 1
+    return short
+
+
+def number(value: float | None) -> str:
+    """Milliseconds and the like, to about three figures."""
+    if value is None:
+        return ABSENT
+    size = abs(value)
+    return f"{value:.{0 if size >= 1000 or not size else 1 if size >= 10 else 2 if size >= 0.1 else 3}f}"
+
+
+def percent(part: float | None, whole: float | None) -> str:
+    return ABSENT if part is None or not whole else f"{100 * part / whole:.0f}"
+
+
+def count(value: float) -> str:
+    return "" if not value else f"{value:.0f}" if value >= 10 or value == round(value) else f"{value:.2g}"
+
+
+def quantity(value: float | None, unit: str = "B") -> str:
+    if value is None:
+        return ABSENT
+    for prefix in ("", "k", "M", "G", "T"):
+        if abs(value) < 999.5:
+            return f"{value:.3g} {prefix}{unit}"
+        value /= 1000
+    return f"{value:.3g} P{unit}"
+
+
+def plural(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def short_source(source: str) -> str:
+    return os.path.basename(source.replace("\\", "/"))
+
+
+def table(heading: Sequence[str], body: Sequence[tuple[Sequence[str], str]], room: int = WIDTH) -> list[Line]:
+    """Names on the left, right-aligned figures after them. The body has cells and a style for each row."""
+    rows = [(heading, "bold"), *body]
+    sizes = [max(len(cells[column]) for cells, _ in rows) + 2 for column in range(1, len(heading))]
+    names = [printable(cells[0]) for cells, _ in rows]
+    name_size = min(max(30, *map(width, names)), max(30, room - sum(sizes)))
+    lines = []
+    for name, (cells, style) in zip(names, rows, strict=True):
+        name = shorten(name, name_size)
+        figures = "".join(cell.rjust(size) for cell, size in zip(cells[1:], sizes, strict=False))
+        lines.append(Line((name + " " * (name_size - width(name)) + figures).rstrip(), style))
+    return lines

@@ -1,0 +1,103 @@
+"""A report's text: what to look at first, then the trees."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from .._analysis.findings import findings_of
+from .._analysis.rows import module_tree
+from .._report.model import STEP_PHASES, Record, Spread, View
+from . import tables
+from .header import header_lines, remarks
+from .lines import WIDTH, Line, number, plural, printable, short_source, table, width
+
+
+def report_lines(record: Record, view: View | None = None) -> list[Line]:
+    if not record.trees:
+        return [Line("treeprof  empty profile: nothing was recorded", "bold")]
+    lines: list[Line] = []
+    for section in _sections(record, view or record.view):
+        if section:
+            lines += [Line(""), *section] if lines else section
+    return lines
+
+
+def _sections(record: Record, view: View) -> Iterator[list[Line]]:
+    yield header_lines(record)
+    yield _findings(findings_of(record))
+    if record.spread:
+        yield spread_lines(record.spread)
+    if steps := record.find(record.phase, "steps"):
+        yield tables.steps_table(record, steps, view)
+    if sampled := module_tree(record):
+        yield tables.modules_table(record, sampled, view)
+    everything = view.min_pct == 0
+    for tree in record.trees:
+        share_pct = 100 * tree.total_ns / (record.wall_ns or 1)
+        if tree.tree == "ops":
+            yield tables.ops_table(tree, view)
+        elif tree.tree == "thread":
+            yield tables.steps_table(record, tree, view)
+        elif tree.phase == record.phase or not (everything or tree.phase in (*STEP_PHASES, "between")):
+            continue
+        elif tree.tree == "steps" and (everything or share_pct >= max(5, view.min_pct)):
+            yield tables.steps_table(record, tree, view, room=6)
+        elif tree.tree == "sampled" and everything:
+            yield tables.modules_table(record, tree, view)
+    yield [line for remark in remarks(record) for line in wrapped(remark, "dim")]
+
+
+def wrapped(text: str, style: str = "") -> list[Line]:
+    parts = textwrap.wrap(printable(text), WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+    return [Line(part, style) for part in parts]
+
+
+def finding_title(finding: dict[str, Any]) -> str:
+    source = finding["source"] and short_source(finding["source"])
+    about = [None if finding["kind"] == "callback" else finding["class_name"], source]
+    return str(finding["name"]) + (f" ({', '.join(filter(None, about))})" if any(about) else "")
+
+
+def _findings(findings: list[dict[str, Any]]) -> list[Line]:
+    if not findings:
+        return []
+    clock = "self CUDA time" if findings[0]["clock"] == "cuda" else "self time"
+    body = [
+        (
+            [f"{rank} {finding_title(f)}", number(f["ms"]), f"{f['pct']:.0f}"],
+            "yellow" * (f["stands_out"] or f["changed"]),
+        )
+        for rank, f in enumerate(findings, 1)
+    ]
+    heading, *rows = table([f"Look here ({clock})", "ms/step", "%"], body, room=76)
+    lines = [heading]
+    for line, finding in zip(rows, findings, strict=True):
+        evidence = list(finding["evidence"])
+        spill: list[str] = []
+        while evidence and width(line.text) + 2 + len("; ".join(evidence)) > WIDTH:
+            spill.insert(0, evidence.pop())
+        lines.append(Line(f"{line.text}  {'; '.join(evidence)}".rstrip(), line.style))
+        if spill:
+            lines.append(Line("; ".join(spill).rjust(WIDTH), line.style))
+    return lines
+
+
+def spread_lines(spread: Spread) -> list[Line]:
+    body = [
+        ([c.name.replace("comm", "waiting for ranks"), *map(number, c[1:4]), str(c.max_rank)], "")
+        for c in spread.costs
+    ]
+    lines = table(
+        [f"Over {plural(spread.ranks, 'rank')}, ms/step", "min", "median", "max", "rank of max"], body
+    )
+    if slow := spread.straggler:
+        clock = " of GPU time" if slow.clock == "cuda" else ""
+        lines += wrapped(
+            f"Straggler: rank {slow.rank}, in {slow.row}: {number(slow.ms)} ms{clock} a step, "
+            f"against {number(slow.others_ms)} on the others.",
+            "yellow",
+        )
+    if missing := spread.missing:
+        more = f" and {len(missing) - 20:,} more" if len(missing) > 20 else ""
+        lines += wrapped(f"Missing: rank {', '.join(map(str, missing[:20]))}{more}.", "yellow")
+    return lines

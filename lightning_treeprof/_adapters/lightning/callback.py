@@ -1,0 +1,103 @@
+"""`TreeProfilerCallback`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from typing import Any
+
+from ..._options import TEN_MINUTES, AnyPath
+from ..._record.switchboard import switched_off
+from ..._windows import Capture, Ops
+from .bases import Callback, Profiler
+from .profiler import TreeProfiler
+
+
+class TreeProfilerCallback(Callback):
+    """`TreeProfiler` as a callback, with the same options and reports.
+
+    It works beside another of Lightning's profilers. If the Trainer has a `TreeProfiler` already, that
+    one does the work and the callback's options are not used.
+    """
+
+    def __init__(
+        self,
+        dirpath: AnyPath | None = None,
+        filename: str | None = None,
+        *,
+        max_overhead: float = 0.01,
+        every_n_steps: int | None = None,
+        warmup_steps: int = 2,
+        report_every: timedelta | int | None = TEN_MINUTES,
+        nvtx: bool = False,
+        capture: Capture | Sequence[Capture] | None = None,
+        ops: Ops | Sequence[Ops] | None = None,
+        depth: int | None = None,
+        min_pct: float = 1.0,
+        sort_by: str = "total",
+    ) -> None:
+        self._profiler = TreeProfiler(
+            dirpath, filename, max_overhead=max_overhead, every_n_steps=every_n_steps,
+            warmup_steps=warmup_steps, report_every=report_every, nvtx=nvtx, capture=capture, ops=ops,
+            depth=depth, min_pct=min_pct, sort_by=sort_by,
+        )  # fmt: skip
+        # The Trainer's own profiler, while ours stands in for it.
+        self._displaced: Any = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._restore(trainer)
+        if isinstance(trainer.profiler, TreeProfiler | _Both) or switched_off():
+            return
+        profiler, self._displaced = self._profiler, trainer.profiler
+        profiler._lightning_module = pl_module  # type: ignore[attr-defined]
+        profiler.setup(stage, trainer.local_rank, trainer.log_dir)
+        is_idle = type(self._displaced).__name__ == "PassThroughProfiler"
+        trainer.profiler = profiler if is_idle else _Both(self._displaced, profiler)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._displaced is not None:
+            self._profiler.describe()
+            self._restore(trainer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._restore(trainer)
+
+    def _restore(self, trainer: Any) -> None:
+        if self._displaced is not None:
+            trainer.profiler, self._displaced = self._displaced, None
+            self._profiler.teardown(None)
+
+
+class _Both(Profiler):
+    """Passes every action to the Trainer's own profiler and to ours."""
+
+    def __init__(self, theirs: Any, ours: TreeProfiler) -> None:
+        super().__init__()
+        self._theirs = theirs
+        self._ours = ours
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_theirs"), name)
+
+    def start(self, action_name: str) -> None:
+        self._theirs.start(action_name)
+        self._ours.start(action_name)
+
+    def stop(self, action_name: str) -> None:
+        self._ours.stop(action_name)
+        self._theirs.stop(action_name)
+
+    @contextmanager
+    def _profile(self, action_name: str) -> Iterator[str]:
+        with self._theirs.profile(action_name), self._ours.profile(action_name):
+            yield action_name
+
+    def profile(self, action_name: str) -> AbstractContextManager[Any]:  # type: ignore[override]
+        return self._profile(action_name)
+
+    def describe(self) -> None:
+        self._ours.describe()
+        self._theirs.describe()
+
+
+class InjectedCallback(TreeProfilerCallback):
+    """What `treeprof run` adds. A class of its own, as Lightning may refuse a second of the script's."""

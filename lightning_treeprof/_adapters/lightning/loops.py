@@ -1,0 +1,175 @@
+"""Follows a Trainer's loops through its actions, and tells the session where steps and epochs lie."""
+
+from typing import Any
+
+from ..._record.nodes import Label
+from ..._record.session import Session
+from .names import DATA_WAIT, LOADER_START, Meaning, Role
+
+_PHASES = {
+    "train": "train",
+    "sanity_check": "sanity",
+    "validate": "val",
+    "test": "test",
+    "predict": "predict",
+}
+_LOOPS = {"sanity": "val", "val": "val", "test": "test", "predict": "predict"}
+# Less is not worth a row: the loader had nothing to start.
+_LOADER_START_NS = 1_000_000
+
+
+class Loops:
+    """Only actions at the top level count: a loop that the Tuner runs inside a hook is part of that hook."""
+
+    def __init__(self, session: Session, trainer: Any) -> None:
+        self.samples: int | None = None
+        self._session = session
+        self._timeline = session.timeline
+        self._trainer = trainer
+        self._phase = "train"
+        # A step counts only if it gets to the end of a batch: a fetch may find none, and a hook may fail.
+        self._batch_over = False
+        # Within the running loop over a loader.
+        self._batches = 0
+        self._fetched = False
+        self._length: float = 0
+        self._epoch_begun = False
+        self.closed = False
+
+    def _is_nested(self) -> bool:
+        """The user's regions may span batches; Lightning's hooks and the profiler's other rows cannot."""
+        frame, base = self._timeline.top, self._timeline.base
+        while frame is not base:
+            if frame.label.kind != "region":
+                return True
+            frame = frame.up
+        return False
+
+    def enter(self, meaning: Meaning) -> Label | None:
+        """Returns the row to open."""
+        role = meaning.role
+        if role is Role.OPTIMIZER:
+            self._session.recorder.stepped = True
+        elif self._is_nested() or role is Role.BATCH_END:
+            pass
+        elif role is Role.FETCH:
+            return self._fetch()
+        elif role is Role.BATCH_START:
+            # With `dataloader_iter`, the step hook does the fetching.
+            if self._session.step is None or self._batch_over:
+                self._next_step()
+        else:
+            self._outside(role)
+        return meaning.label
+
+    def exit(self, meaning: Meaning, *, failed: bool) -> None:
+        role = meaning.role
+        if role is Role.FETCH:
+            self._timeline.close(LOADER_START)
+        elif failed or self._is_nested():
+            pass
+        elif role is Role.BATCH_END:
+            self._batch_over = True
+            schedule = self._session.schedule
+            if schedule.windows and schedule.stops_after(self._phase, self._session.recorder.stepped):
+                self._trainer.should_stop = True
+        elif role is Role.TRAIN_LOOP:
+            self.leave_steps()
+        elif role is Role.RUN_END:
+            self.closed = True
+            self._session.close_epoch(complete=True)
+
+    def _fetch(self) -> Label:
+        first, self._fetched = not self._fetched, True
+        if first and self._session.step is None and self._count_workers():
+            # This fetch waits for the workers to start, and says nothing of the steady wait.
+            self._name_the_gap()
+            return LOADER_START
+        self._next_step()
+        return DATA_WAIT
+
+    def _next_step(self) -> None:
+        session = self._session
+        follows = session.step is not None
+        if follows:
+            self._end_step()
+        else:
+            self._phase = _PHASES[self._trainer.state.stage.value]
+            self._length = self._count_batches()
+        self._batch_over = False
+        self.samples = None
+        session.begin_step(
+            self._phase, first=not self._batches, last=self._batches + 1 == self._length, follows=follows
+        )
+
+    def _end_step(self) -> None:
+        self._batches += self._batch_over
+        self._session.end_step(counted=self._batch_over, samples=self.samples)
+
+    def leave_steps(self) -> None:
+        if self._session.step is not None:
+            self._end_step()
+            self._session.leave_steps()
+
+    def _outside(self, role: Role) -> None:
+        self.leave_steps()
+        if role is Role.AFTER_LOADER_START:
+            if self._count_workers():
+                self._name_the_gap()
+            self._batches, self._fetched = 0, False
+        elif role is Role.EPOCH_START and self._epoch_begun:
+            self._epoch_begun = False
+            self._session.close_epoch(complete=True)
+        elif role is Role.TRAIN_LOOP:
+            self._epoch_begun = True
+            self._batches, self._fetched = 0, False
+        if role in (Role.EPOCH_START, Role.TRAIN_LOOP):
+            self._session.epoch = self._trainer.current_epoch
+
+    def after_outside(self) -> None:
+        """An action outside any batch has ended. Lightning starts loaders in gaps that have no action."""
+        if not self._is_nested():
+            self._timeline.advance(self._timeline.clock())
+
+    def _name_the_gap(self) -> None:
+        """Book the time since the last action, in which Lightning started the workers."""
+        timeline = self._timeline
+        now = timeline.clock()
+        if now - timeline.last > _LOADER_START_NS:
+            node = timeline.shape.child(timeline.top.node, LOADER_START)
+            pauses, timeline.pauses = timeline.pauses, []
+            timeline.push(LOADER_START, node, timeline.last)
+            timeline.pauses += pauses
+            timeline.pop(now)
+
+    def _count_batches(self) -> float:
+        trainer = self._trainer
+        if self._phase == "train":
+            self._batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            steps_left = trainer.max_steps - trainer.global_step
+            length: float = trainer.num_training_batches
+            if trainer.max_steps < 0 or not trainer.lightning_module.automatic_optimization:
+                return length
+            return min(length, self._batches + steps_left * trainer.accumulate_grad_batches)
+        name = "sanity_val" if self._phase == "sanity" else self._phase
+        counts = getattr(trainer, f"num_{name}_batches")
+        return float(sum(counts) if isinstance(counts, list) else counts)
+
+    def _count_workers(self) -> int | None:
+        trainer = self._trainer
+        phase = _PHASES[trainer.state.stage.value]
+        loaders = (
+            trainer.train_dataloader if phase == "train" else getattr(trainer, f"{_LOOPS[phase]}_dataloaders")
+        )
+        found, counts = [loaders], []
+        for item in found:
+            if isinstance(workers := getattr(item, "num_workers", None), int):
+                counts.append(workers)
+            elif isinstance(item, dict):
+                found += item.values()
+            elif isinstance(item, list | tuple) and len(item) < 100 and len(found) < 1_000:
+                found += item
+        most = max(counts, default=None)
+        if phase == "train" or trainer.state.fn != "fit":
+            self._session.workers = most
+        return most

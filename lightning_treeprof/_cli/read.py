@@ -1,0 +1,124 @@
+"""The commands that read reports. None imports torch."""
+
+import sys
+from argparse import Namespace
+
+from .._analysis import compare as comparing
+from .._analysis.flat import flat
+from .._analysis.pool import pooled
+from .._analysis.rows import module_tree, pick_tree
+from .._options import make_view
+from .._output import terminal
+from .._render import exports, tables
+from .._render.comparison import comparison_lines, signed, step_line
+from .._render.header import header_lines
+from .._render.lines import Line, number, plural, printable
+from .._render.text import report_lines
+from .._report import storage
+from .._report.model import Record, View
+from .runs import find_run
+
+# A page with every rank of a large job would not open. It still shows the spread over all.
+_RANKS_IN_A_PAGE = 16
+
+
+def _records(path: str, arguments: Namespace, epoch: int | None) -> list[Record]:
+    rank = arguments.rank
+    run = find_run(path, arguments.stage, None if rank is None else rank.__eq__)
+    return run.select(epoch, rank)
+
+
+def show(arguments: Namespace) -> int:
+    record = _records(arguments.run, arguments, arguments.epoch)[-1]
+    stored = record.view
+    view = make_view(
+        stored.depth if arguments.depth is None else arguments.depth,
+        stored.min_pct if arguments.min_pct is None else arguments.min_pct,
+        arguments.sort or stored.sort_by,
+    )
+    if arguments.flat or arguments.group_by:
+        lines = [*header_lines(record), Line(""), *_flat(record, view, arguments)]
+    elif arguments.focus is not None:
+        lines = [*header_lines(record), *_focused(record, view, arguments.focus)]
+    else:
+        lines = report_lines(record, view)
+    terminal.show(lines)
+    return 0
+
+
+def _flat(record: Record, view: View, arguments: Namespace) -> list[Line]:
+    if arguments.focus is not None:
+        raise ValueError(f"--focus {arguments.focus!r} applies to trees; leave out --flat and --group-by")
+    tree = pick_tree(record)
+    if tree is None:
+        raise ValueError(f"epoch {record.epoch} has no {record.phase} steps")
+    entries = flat(
+        record, group_by=arguments.group_by or "name", sort_by=view.sort_by, limit=arguments.limit,
+        top_level=arguments.top_level, total=True, phase=None, tree=None, clock=None,
+    )  # fmt: skip
+    return tables.flat_table(entries, f"ms over {plural(tree.steps, 'step')} ({tree.tree})")
+
+
+def _focused(record: Record, view: View, focus: str) -> list[Line]:
+    sampled, ops = module_tree(record), record.find(record.phase, "ops")
+    sections = [
+        tables.modules_table(record, sampled, view, focus) if sampled else [],
+        tables.ops_table(ops, view, focus) if ops else [],
+    ]
+    if not any(sections):
+        known = dict.fromkeys(row.module for row in (sampled.rows if sampled else ()) if row.module)
+        examples = f"; it has {', '.join(map(str, list(known)[:5]))}, ..." if known else ""
+        raise ValueError(f"--focus must name a module of epoch {record.epoch}, got {focus!r}{examples}")
+    return [line for section in sections if section for line in (Line(""), *section)]
+
+
+def _sides(arguments: Namespace) -> tuple[Record, Record]:
+    epochs = (arguments.epoch if e is None else e for e in (arguments.before_epoch, arguments.after_epoch))
+    paths = arguments.before, arguments.after or arguments.before
+    before, after = (pooled(_records(path, arguments, e)) for path, e in zip(paths, epochs, strict=True))
+    return before, after
+
+
+def diff(arguments: Namespace) -> int:
+    if arguments.after is None and arguments.before_epoch is None and arguments.after_epoch is None:
+        arguments.before_epoch, arguments.after_epoch = -2, -1
+    terminal.show(comparison_lines(comparing.compare(*_sides(arguments)), arguments.limit))
+    return 0
+
+
+def check(arguments: Namespace) -> int:
+    before, after = _sides(arguments)
+    comparison = comparing.compare(before, after)
+    comparing.refuse_unlike(before, after)
+    limit, slower = arguments.max_regression, comparing.regression(comparison)
+    if slower <= limit:
+        verdict = f"PASS: the step is not slower by more than {100 * limit:g}%, allowing for noise."
+        terminal.show([Line(verdict, "green"), step_line(comparison)])
+        return 0
+    lines = [Line(f"FAIL: the step is at least {slower:.1%} slower; the limit is {100 * limit:g}%.", "red")]
+    if worst := comparing.culprit(comparison):
+        figures = f"{number(worst.before_ms)} -> {number(worst.after_ms)} ms a step ({signed(worst.ms)})"
+        lines.append(Line(f"Most of it is in {printable(worst.name)}: {figures}."))
+    terminal.show([*lines, *comparison_lines(comparison, 5)])
+    return 1
+
+
+def export(arguments: Namespace) -> int:
+    name = arguments.format or (exports.format_of(arguments.output) if arguments.output else "json")
+    most = _RANKS_IN_A_PAGE if name == "html" else sys.maxsize
+    if arguments.rank is not None or name in ("folded", "chrome"):
+        records = _records(arguments.run, arguments, arguments.epoch)
+    else:
+        run = find_run(arguments.run, arguments.stage, most.__gt__)
+        records = run.select(arguments.epoch, None)
+        if records[0].world_size > most:
+            print(
+                f"treeprof: the page has the trees of ranks 0 to {most - 1}; --rank picks another",
+                file=sys.stderr,
+            )
+    text = exports.export(records, name, clock=arguments.clock)
+    if arguments.output in (None, "-"):
+        sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
+    else:
+        storage.write_text(arguments.output, text)
+    return 0

@@ -1,0 +1,92 @@
+import gc
+import logging
+import os
+import signal
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+from lightning_treeprof._record import torch_private
+from lightning_treeprof._record.switchboard import board
+
+os.environ["TREEPROF_STRICT"] = "1"
+os.environ.pop("TREEPROF", None)
+torch.set_num_threads(1)
+torch_private.load_dynamo()
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    # A full collection over everything imported takes long enough to swamp a planted delay.
+    gc.freeze()
+
+
+def installed():
+    ours = [c for c in (*gc.callbacks, *torch_private.compile_callbacks()[0]) if "treeprof" in c.__module__]
+    return (
+        torch.nn.Module.__call__,
+        torch.autograd._engine_run_backward,
+        ours,
+        torch.autograd.profiler.record_function.__enter__,
+        (board.on, board.watching, list(board.running), board.open_ranges),
+        sys.getprofile(),
+        "treeprof" in getattr(signal.getsignal(signal.SIGTERM), "__module__", ""),
+        torch_private.profiler_is_running(),
+    )
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_installed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    before, on_interrupt = installed(), signal.getsignal(signal.SIGINT)
+    yield
+    signal.signal(signal.SIGINT, on_interrupt)  # Lightning ignores it for good after a Ctrl-C.
+    assert installed() == before
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """As users run it: faults warn and do not raise."""
+    monkeypatch.delenv("TREEPROF_STRICT")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Profilers made in the test read this clock, and planted delays move it without waiting."""
+    import jobs
+
+    from lightning_treeprof._record import books, session
+
+    fake = jobs.FakeClock()
+    monkeypatch.setattr(session, "perf_counter_ns", fake)
+    monkeypatch.setattr(books, "_cost_of_a_call", lambda: 0)
+    monkeypatch.setattr(jobs, "wait", fake.wait)
+    return fake
+
+
+@pytest.fixture
+def trace(monkeypatch):
+    """The NVTX and CUDA profiler calls, in order, as if under Nsight on a GPU."""
+    import jobs
+
+    from lightning_treeprof._record import nvtx, tools
+
+    calls = jobs.Trace()
+    monkeypatch.setattr(nvtx, "_backend", lambda: (calls.push, calls.pop))
+    monkeypatch.setattr(tools, "why_unserved", lambda: None)
+    monkeypatch.setattr(tools, "start_capture", lambda: calls.note("start"))
+    monkeypatch.setattr(tools, "stop_capture", lambda: calls.note("stop"))
+    yield calls
+    assert not calls.open, "unbalanced NVTX ranges"
+    switches = [call for call in calls.calls if call in ("start", "stop")]
+    assert switches == ["start", "stop"] * (len(switches) // 2)

@@ -1,0 +1,115 @@
+"""GPU times against kernel records, the cost of a sample, and operators against `key_averages()`."""
+
+import statistics
+import time
+from collections import Counter
+from typing import Any
+
+import lightning_treeprof as tp
+from lightning_treeprof._record import ops, torch_private
+
+from . import kernels, workloads
+
+_PERIOD = 8
+
+
+def _sampled_rows(report: tp.Report) -> list[dict[str, Any]]:
+    return [row for row in report.rows() if (row["phase"], row["tree"]) == ("train", "sampled")]
+
+
+def _sample_cost_ms(job: workloads.Job) -> dict[str, float]:
+    """With the GPU drained around every step, so that a step's cost cannot move to its neighbours."""
+    import lightning as L
+
+    class Drain(L.Callback):
+        def on_train_batch_end(self, *_: Any) -> None:
+            workloads.now(job)
+
+    run = workloads.fit(
+        job, 2 + 12 * _PERIOD, profiler=tp.TreeProfiler(every_n_steps=_PERIOD), callbacks=[Drain()]
+    )
+    # From the step before to the step after, since planning and adding up fall on either side.
+    spans = {i: 1000 * (run.starts[i + 2] - run.starts[i - 1]) for i in range(3, len(run.starts) - 2)}
+    usual = statistics.median(ms for i, ms in spans.items() if all(abs(i - s) > 2 for s in run.sampled))
+    samples = [i for i in run.sampled if i >= 2]
+    host, held = ([spans[i] - usual for i in samples[first::2] if i in spans] for first in (2, 3))
+    return {"step": usual / 3, "host": statistics.median(host), "held": statistics.median(held)}
+
+
+def _operators(job: workloads.Job) -> dict[str, float]:
+    profiles, seconds = [], []
+    raw_events, stop = torch_private.raw_events, ops.OpsRecorder.stop
+
+    def keep(profile: Any) -> Any:
+        profiles.append(profile)
+        seconds.append(-time.perf_counter())
+        return raw_events(profile)
+
+    def timed_stop(recorder: ops.OpsRecorder) -> None:
+        stop(recorder)
+        recorder.trees(0)
+        seconds[-1] += time.perf_counter() if seconds[-1] < 0 else 0
+
+    torch_private.raw_events, ops.OpsRecorder.stop = keep, timed_stop
+    report = workloads.fit(job, 7, profiler=tp.TreeProfiler(ops=tp.Ops(3, 6))).reports[0]
+    torch_private.raw_events, ops.OpsRecorder.stop = raw_events, stop
+    start = time.perf_counter()
+    ours = {entry["name"]: entry for entry in report.flat()}
+    our_s, start = seconds[0] + time.perf_counter() - start, time.perf_counter()
+    theirs = profiles[0].key_averages()
+    their_s = time.perf_counter() - start
+    errors = {}
+    for entry in (entry for entry in theirs if entry.key.startswith("aten::")):
+        mine = ours[entry.key]
+        pairs = {
+            "calls": (mine["calls"], entry.count),
+            "self_cpu": (1000 * mine["self_ms"], entry.self_cpu_time_total),
+            "cpu": (1000 * mine["total_ms"], entry.cpu_time_total),
+            "cuda": (1000 * (mine["cuda_total_ms"] or 0), entry.device_time_total),
+        }
+        errors |= {f"{entry.key} {name}": abs(a / b - 1) for name, (a, b) in pairs.items() if b}
+    worst = sorted(errors, key=errors.get)[-3:]
+    return {"ours_s": our_s, "key_averages_s": their_s, **{f"{k} error_pct": 100 * errors[k] for k in worst}}
+
+
+def measure(name: str) -> dict[str, Any]:
+    job = workloads.make(name)
+    workloads.fit(job, 10)
+    default = workloads.fit(job, 40, profiler=tp.TreeProfiler()).reports[0]
+    job.synchronizes = True
+    with_item = workloads.fit(job, 40, profiler=tp.TreeProfiler()).reports[0]
+    job.synchronizes = False
+    cost = _sample_cost_ms(job)
+    # Last, since torch's profiler slows the steps that follow it.
+    kernel_ms, truth, counts = kernels.reference(job)
+    measured: Counter = Counter()
+    for row in _sampled_rows(default):
+        if row["calls"] and row["module"]:
+            measured[row["module"], row["direction"]] += row["cuda_ms"] or 0
+    rows = [(*key, truth[key], measured[key], counts[key]) for key in truth if truth[key] > 0.005 * kernel_ms]
+    errors = sorted(100 * abs(ours / true - 1) for *_, true, ours, _ in rows)
+    per_row_us = sorted(
+        1000 * abs(ours - true) for module, _, true, ours, _ in rows if not _holds(module, truth)
+    )
+    return {
+        "rows": len(rows),
+        "median_error_pct": statistics.median(errors),
+        "p90_error_pct": errors[int(0.9 * len(errors))],
+        "leaf_median_error_us": statistics.median(per_row_us),
+        "leaf_max_error_us": per_row_us[-1],
+        "max_error_us": max(1000 * abs(ours - true) for *_, true, ours, _ in rows),
+        "kernel_ms": kernel_ms,
+        "busy_ms": _sampled_rows(default)[0]["cuda_ms"],
+        "busy_ms_with_item": _sampled_rows(with_item)[0]["cuda_ms"],
+        "sample_cost_ms": cost,
+        "operators": _operators(job),
+        "details": {
+            "rows": [(*key, truth[key], measured[key], counts[key]) for key in truth],
+            "text": str(default),
+            "text_with_item": str(with_item),
+        },
+    }
+
+
+def _holds(module: str, truth: dict[tuple[str, str], float]) -> bool:
+    return any(other.startswith(f"{module}.") for other, _ in truth)

@@ -1,0 +1,176 @@
+"""The costs that a run's overhead is made of, and how they grow, on the CPU."""
+
+import gc
+import itertools
+import statistics
+import time
+import timeit
+import tracemalloc
+from contextlib import nullcontext
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.profilers import SimpleProfiler
+from torch import Tensor, nn
+
+import lightning_treeprof as tp
+from lightning_treeprof._record.session import Session
+
+from . import workloads
+
+
+def region() -> dict[str, float]:
+    """Multiples of `with nullcontext()`: the best of many alternating rounds."""
+    names = {"nullcontext": nullcontext, "tp": tp}
+
+    def ratio() -> tuple[float, float]:
+        statements = ["with nullcontext(): pass", "with tp.region('mask'): pass"]
+        rounds = [[timeit.timeit(s, number=5_000, globals=names) for s in statements] for _ in range(100)]
+        base, ours = map(min, zip(*rounds, strict=True))
+        return ours / base, base / 5_000 * 1e9
+
+    idle, base_ns = ratio()
+    with tp.profile(every_n_steps=1_000) as prof:
+        for _ in range(5):
+            prof.step()
+        running, _ = ratio()
+    return {"idle": idle, "running": running, "nullcontext_ns": base_ns}
+
+
+def unsampled_step() -> dict[str, Any]:
+    """Microseconds added to the median empty step."""
+    job = workloads.make("empty")
+    makers = {
+        "none": lambda: None,
+        "control": lambda: None,
+        "treeprof": tp.TreeProfiler,
+        "simple": SimpleProfiler,
+    }
+    medians: dict[str, list[float]] = {name: [] for name in makers}
+    for _, (name, make) in itertools.product(range(25), makers.items()):
+        starts = workloads.fit(job, 400, profiler=make()).starts
+        medians[name].append(1e6 * statistics.median(b - a for a, b in itertools.pairwise(starts)))
+    base = medians.pop("none")
+    added = {name: [a - b for a, b in zip(times, base, strict=True)] for name, times in medians.items()}
+    return {
+        "step_us": statistics.median(base),
+        **{f"{name}_us": statistics.median(times) for name, times in added.items()},
+        "treeprof_quartiles_us": statistics.quantiles(added["treeprof"])[::2],
+    }
+
+
+def many_modules(count: int) -> workloads.Job:
+    blocks = [nn.Sequential(*(nn.Linear(4, 4) for _ in range(9))) for _ in range(count // 10)]
+    return workloads.Job(nn.Sequential(*blocks), lambda net, x: net(x).sum(), torch.ones(2, 4))
+
+
+def writing() -> dict[str, float]:
+    """Closing an epoch of a 500-module model: both files and TensorBoard."""
+    close, times = Session.close_epoch, []
+
+    def timed(session: Session, *, complete: bool) -> Any:
+        start = time.perf_counter()
+        record = close(session, complete=complete)
+        times.append(1000 * (time.perf_counter() - start))
+        return record
+
+    Session.close_epoch = timed
+    workloads.fit(many_modules(500), 4, 30, tp.TreeProfiler(every_n_steps=2))
+    return {"median_ms": statistics.median(times), "first_ms": times[0], "p90_ms": sorted(times)[27]}
+
+
+def scaling() -> dict[str, float]:
+    """The profiler's own microseconds per module, for a sampled step and for writing the epoch."""
+    result = {}
+    for count in (1_000, 3_000, 10_000):
+        job = many_modules(count)
+        gc.freeze()
+        reports = workloads.fit(job, 2, 4, tp.TreeProfiler(every_n_steps=1)).reports[2:]
+        for name, phase in (("sample", "train"), ("writing", "between")):
+            own = [
+                r
+                for x in reports
+                for r in x.rows()
+                if (r["kind"], r["phase"], r["tree"]) == ("profiler", phase, "steps")
+            ]
+            result[f"{name}_us_at_{count}"] = 1000 * min(row["cpu_ms"] for row in own) / count
+    return result
+
+
+def memory() -> dict[str, float]:
+    """Python's allocations from step 10,000 to 100,000, with a new region name on every step."""
+    sizes = []
+
+    class Meter(L.Callback):
+        def on_train_batch_end(self, trainer: L.Trainer, job: workloads.Job, *_: Any) -> None:
+            job.starts.clear()
+            job.sampled.clear()
+            with tp.region(f"request {trainer.global_step}"):
+                pass
+            if trainer.global_step in (10_000, 100_000):
+                gc.collect()
+                sizes.append(tracemalloc.get_traced_memory()[0])
+
+    job = workloads.make("empty")
+    tracemalloc.start()
+    workloads.fit(job, 10_000, 10, tp.TreeProfiler(every_n_steps=50), [Meter()])
+    return {"growth_mb": (sizes[1] - sizes[0]) / 1e6}
+
+
+class Delay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward_ms: float, backward_ms: float) -> Tensor:
+        ctx.ms = backward_ms
+        busy_wait(forward_ms)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        busy_wait(ctx.ms)
+        return grad, None, None
+
+
+def busy_wait(ms: float) -> None:
+    """Unlike a sleep, it does not overshoot."""
+    end = time.perf_counter() + ms / 1000
+    while time.perf_counter() < end:
+        pass
+
+
+class Delayed(nn.Module):
+    def __init__(self, forward_ms: float, backward_ms: float) -> None:
+        super().__init__()
+        self.times = forward_ms, backward_ms
+
+    def forward(self, x: Tensor) -> Tensor:
+        return Delay.apply(x, *self.times)
+
+
+def planted() -> dict[str, Any]:
+    """Percent error of each planted delay, less what the same row reads with no delay in it."""
+    delays = (0, 1, 5, 20)
+    net = nn.Sequential(nn.Linear(4, 4), Delayed(0, 0), *(Delayed(ms, ms) for ms in delays))
+    job = workloads.Job(net, lambda net, x: net(x).sum(), torch.ones(2, 4))
+    run = workloads.fit(job, 60, profiler=tp.TreeProfiler(every_n_steps=2))
+    rows = {
+        (r["module"], r["direction"]): r["cpu_ms"] for r in run.reports[0].rows() if r["phase"] == "train"
+    }
+    result: dict[str, Any] = {"wall_error_pct": 100 * (run.reports[0].wall_s / run.seconds - 1)}
+    for direction in ("forward", "backward"):
+        base, *times = (rows[f"net.{index}", direction] for index in range(2, 2 + len(delays)))
+        result[f"{direction}_pct"] = [
+            100 * ((ms - base) / true - 1) for ms, true in zip(times, delays[1:], strict=True)
+        ]
+        result[f"{direction}_raw_pct"] = [
+            100 * (ms / true - 1) for ms, true in zip(times, delays[1:], strict=True)
+        ]
+    return result
+
+
+PARTS = {part.__name__: part for part in (region, unsampled_step, writing, scaling, memory, planted)}
+
+
+def measure(name: str) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    return PARTS[name]()

@@ -1,0 +1,120 @@
+"""Working with stored reports: merging ranks, the command line, the CI gate, findings and the page."""
+
+import dataclasses
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import lightning_treeprof as tp
+from lightning_treeprof._analysis.spread import summarize
+from lightning_treeprof._cli.main import main
+from lightning_treeprof._report import storage
+
+from . import parts, workloads
+
+_PEAK = """
+import sys
+from lightning_treeprof._cli.main import main
+main(sys.argv[1:])
+print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1])
+"""
+
+
+def _report(modules: int) -> tp.Report:
+    return workloads.fit(parts.many_modules(modules), 8, profiler=tp.TreeProfiler()).reports[0]
+
+
+def _store(reports: list[tp.Report], folder: Path) -> str:
+    for report in reports:
+        storage.append_record(str(folder / "fit-rank0.jsonl"), report._record)
+    return str(folder)
+
+
+def ranks(folder: Path) -> dict[str, float]:
+    """`treeprof show` over 1,024 ranks of a 500-module model."""
+    record = _report(500)._record
+    for rank in range(1_024):
+        storage.append_record(
+            str(folder / f"fit-rank{rank}.jsonl"), dataclasses.replace(record, rank=rank, world_size=1_024)
+        )
+    start = time.perf_counter()
+    shown = subprocess.run(
+        [sys.executable, "-c", _PEAK, "show", folder], check=True, capture_output=True, text=True
+    ).stdout
+    assert "Over 1,024 ranks" in shown
+    return {
+        "seconds": time.perf_counter() - start,
+        "peak_mb": int(shown.split()[-1]) / 1000,
+        "summary_bytes": len(summarize(record).to_bytes()),
+    }
+
+
+def start_up(folder: Path) -> dict[str, float]:
+    """Seconds for each whole command, on ten epochs of the small transformer."""
+    run = _store(workloads.fit(workloads.make("small-cpu"), 10, 10, tp.TreeProfiler()).reports, folder)
+    result = {}
+    for command in (["show", run], ["diff", run], ["check", run, run], ["export", run, "--format", "html"]):
+        times = []
+        for _ in range(7):
+            start = time.perf_counter()
+            subprocess.run(
+                [sys.executable, "-m", "lightning_treeprof", *command], check=True, capture_output=True
+            )
+            times.append(time.perf_counter() - start)
+        result[command[0]] = statistics.median(times)
+    return result
+
+
+def gate(folder: Path) -> dict[str, Any]:
+    """`treeprof check` at 10% on real runs of the small transformer, and the findings of healthy ones."""
+    job, pairs, delay = workloads.make("small-cpu"), 40, [0.0]
+    job.net[2].register_forward_pre_hook(lambda *_: parts.busy_wait(delay[0]))
+    step_ms = workloads.fit(job, 100).step_ms
+    false_alarms = caught = flagged = 0
+    for pair in range(pairs):
+        runs = []
+        for name, delay[0] in (("same", 0), ("before", 0), ("slow", 0.25 * step_ms)):
+            reports = workloads.fit(job, 40, 2, tp.TreeProfiler()).reports
+            runs.append(_store(reports, folder / f"{name}{pair}"))
+            flagged += name != "slow" and any(
+                f["changed"] or f["stands_out"] for r in reports for f in r.findings
+            )
+        false_alarms += main(["check", runs[1], runs[0]]) != 0
+        caught += main(["check", runs[1], runs[2]]) == 1
+    return {"pairs": pairs, "false_alarms": false_alarms, "caught": caught, "healthy_runs_flagged": flagged}
+
+
+def page(folder: Path) -> dict[str, float]:
+    """Milliseconds in Chromium, with 5,000 rows."""
+    from playwright.sync_api import sync_playwright
+
+    _report(2_500).export(folder / "page.html")
+    actions = {
+        "expand": "$('expand').click()",
+        "sort": "$('head').children[3].click()",
+        "search": "$('search').value = '7.3'; $('search').oninput()",
+    }
+    with sync_playwright() as driver:
+        tab = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        tab.goto((folder / "page.html").as_uri())
+        result = {"load": tab.evaluate("performance.getEntriesByType('navigation')[0].duration")}
+        for name, action in actions.items():
+            timed = f"const t = performance.now(); {action}; document.body.offsetHeight"
+            result[name] = tab.evaluate(f"() => {{ {timed}; return performance.now() - t }}")
+        return {"rows": tab.evaluate("state.nodes.length"), **result}
+
+
+PARTS = {part.__name__: part for part in (ranks, start_up, gate, page)}
+
+
+def measure(name: str) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        return PARTS[name](Path(folder))

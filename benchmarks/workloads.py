@@ -1,0 +1,161 @@
+"""The jobs that are measured, all under a real Trainer."""
+
+import logging
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import Tensor, nn
+
+from lightning_treeprof._record.switchboard import board
+
+GPU_WORKLOADS = ("small-gpu", "resnet50", "gpt2", "gpt2-compiled")
+CPU_WORKLOADS = ("small-cpu", "empty")
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp(self.norm2(x))
+
+
+def transformer(width: int, layers: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Embedding(256, width), *(Block(width) for _ in range(layers)), nn.Linear(width, 256)
+    )
+
+
+class Job(L.LightningModule):
+    """It notes when each step starts, and whether the step sees modules."""
+
+    def __init__(self, net: nn.Module, loss: Callable[[nn.Module, Tensor], Tensor], batch: Tensor) -> None:
+        super().__init__()
+        self.net, self.loss, self.batch = net.to(batch.device), loss, batch
+        self.optimizer = torch.optim.AdamW(net.parameters(), lr=1e-5, fused=batch.is_cuda or None)
+        self.synchronizes = False
+        self.starts: list[float] = []
+        self.sampled: list[int] = []
+        self.began = 0.0
+
+    def on_train_start(self) -> None:
+        self.starts.clear()
+        self.sampled.clear()
+        self.began = now(self)
+
+    def note_step(self) -> None:
+        if board.watching:
+            self.sampled.append(len(self.starts))
+        self.starts.append(time.perf_counter())
+
+    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor | None:
+        self.note_step()
+        loss = self.loss(self.net, batch)
+        self.log("loss", loss.item() if self.synchronizes else loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimizer
+
+
+class Empty(Job):
+    """Every action of a real step, and next to no work."""
+
+    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+        self.note_step()
+        return self.net.weight.sum()
+
+
+def _next_token_loss(net: nn.Module, tokens: Tensor) -> Tensor:
+    return F.cross_entropy(net(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def make(name: str) -> Job:
+    torch.manual_seed(0)
+    if name == "empty":
+        job = Empty(nn.Linear(1, 1, bias=False), _next_token_loss, torch.zeros(1))
+        job.optimizer = torch.optim.SGD(job.parameters(), lr=0)
+        return job
+    if name == "small-cpu":
+        return Job(transformer(64, 4), _next_token_loss, torch.randint(256, (8, 49)))
+    if name == "small-gpu":
+        return Job(transformer(128, 8), _next_token_loss, torch.randint(256, (8, 65), device="cuda"))
+    if name == "resnet50":
+        import torchvision
+
+        net = torchvision.models.resnet50().to(memory_format=torch.channels_last)
+        images = torch.randn(128, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
+        labels = torch.randint(1000, (128,), device="cuda")
+        return Job(net, lambda net, x: F.cross_entropy(net(x), labels), images)
+    import transformers
+
+    with torch.device("cuda"):
+        net = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
+    for block in net.transformer.h if name == "gpt2-compiled" else ():
+        block.compile()
+    return Job(net, lambda net, x: net(x, labels=x).loss, torch.randint(50257, (8, 512), device="cuda"))
+
+
+class Resident(SingleDeviceStrategy):
+    """Leaves the model on its device after a fit, so that moving it is in no measurement."""
+
+    def teardown(self) -> None:
+        pass
+
+
+def now(job: Job) -> float:
+    if job.batch.is_cuda:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+@dataclass
+class Fit:
+    seconds: float  # from the start of training until `fit` returns, reports and summary included
+    starts: list[float]
+    sampled: list[int]
+    reports: list[Any] = field(default_factory=list)
+
+    @property
+    def step_ms(self) -> float:
+        return 1000 * self.seconds / len(self.starts)
+
+
+def fit(
+    job: Job, steps: int, epochs: int = 1, profiler: Any = None, callbacks: list[Any] | None = None
+) -> Fit:
+    import lightning_treeprof as tp
+
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    on_gpu = job.batch.is_cuda
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = L.Trainer(
+            accelerator="cuda" if on_gpu else "cpu",
+            devices=1,
+            strategy=Resident(job.batch.device),
+            precision="bf16-mixed" if on_gpu else "32-true",
+            max_epochs=epochs,
+            logger=TensorBoardLogger(folder),
+            profiler=profiler,
+            callbacks=callbacks,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(job, torch.utils.data.DataLoader([job.batch] * steps, batch_size=None))
+        return Fit(now(job) - job.began, list(job.starts), list(job.sampled), tp.load(folder))

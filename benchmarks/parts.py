@@ -32,14 +32,19 @@ def region() -> dict[str, float]:
 
     idle, base_ns = ratio()
     with tp.profile(every_n_steps=1_000) as prof:
+        sampled, _ = ratio()
         for _ in range(5):
             prof.step()
         running, _ = ratio()
-    return {"idle": idle, "running": running, "nullcontext_ns": base_ns}
+    return {"idle": idle, "running": running, "in_a_sampled_step": sampled, "nullcontext_ns": base_ns}
 
 
 def unsampled_step() -> dict[str, Any]:
-    """Microseconds added to the median empty step."""
+    """Microseconds added to an empty step, with no callbacks and with three, as a default Trainer has."""
+    return {f"{count}_callbacks": _added_to_a_step(count) for count in (0, 3)}
+
+
+def _added_to_a_step(callbacks: int) -> dict[str, Any]:
     job = workloads.make("empty")
     makers = {
         "none": lambda: None,
@@ -47,12 +52,13 @@ def unsampled_step() -> dict[str, Any]:
         "treeprof": tp.TreeProfiler,
         "simple": SimpleProfiler,
     }
-    medians: dict[str, list[float]] = {name: [] for name in makers}
+    means: dict[str, list[float]] = {name: [] for name in makers}
     for _, (name, make) in itertools.product(range(25), makers.items()):
-        starts = workloads.fit(job, 400, profiler=make()).starts
-        medians[name].append(1e6 * statistics.median(b - a for a, b in itertools.pairwise(starts)))
-    base = medians.pop("none")
-    added = {name: [a - b for a, b in zip(times, base, strict=True)] for name, times in medians.items()}
+        starts = workloads.fit(job, 600, 1, make(), [L.Callback() for _ in range(callbacks)]).starts
+        # A mean over 500 steps, since the profiler adds steps up in bursts.
+        means[name].append(1e6 * (starts[-1] - starts[-501]) / 500)
+    base = means.pop("none")
+    added = {name: [a - b for a, b in zip(times, base, strict=True)] for name, times in means.items()}
     return {
         "step_us": statistics.median(base),
         **{f"{name}_us": statistics.median(times) for name, times in added.items()},

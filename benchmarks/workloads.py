@@ -107,7 +107,7 @@ def make(name: str) -> Job:
         net = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
     for block in net.transformer.h if name == "gpt2-compiled" else ():
         block.compile()
-    return Job(net, lambda net, x: net(x, labels=x).loss, torch.randint(50257, (8, 512), device="cuda"))
+    return Job(net, lambda net, x: net(x, labels=x).loss, torch.randint(50257, (8, 768), device="cuda"))
 
 
 class Resident(SingleDeviceStrategy):

@@ -20,7 +20,7 @@ class Simulated(devices.Device):
     name = "Simulated GPU"
 
     def __init__(self, clock):
-        self.clock, self.free_at, self.calls, self.on_queue, self.allocated = clock, 0, 0, True, 0
+        self.clock, self.free_at, self.calls, self.on_queue, self.allocations = clock, 0, 0, True, 0
 
     def launch(self, ms):
         self.free_at = max(self.free_at, self.clock()) + round(ms * 1e6)
@@ -60,8 +60,8 @@ class Simulated(devices.Device):
     def spin(self, cycles):
         self.launch(cycles / 1.7e6)
 
-    def allocated_bytes(self):
-        return self.allocated
+    def allocated(self):
+        return 1000 * self.allocations, self.allocations
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ class Layer(nn.Module):
     def forward(self, x):
         delay(self.host_ms)
         self.gpu.launch(self.gpu_ms)
-        self.gpu.allocated += 1000
+        self.gpu.allocations += 1
         if self.then:
             self.then()
         return x
@@ -145,6 +145,28 @@ def test_a_loader_is_blamed_only_where_the_gpu_waits_for_it(gpu):
     exposed = run(gpu, [Layer(gpu, 0.1, 10)], loader_ms=30)
     assert exposed.findings[0]["name"] == "next(data)"
     assert "idle about 20.1 ms for the loader" in str(exposed)
+
+
+def test_the_latency_before_each_kernel_is_not_kernel_time(gpu):
+    launch, spin = gpu.launch, gpu.spin
+    gpu.spin = lambda cycles: (launch(0.002), spin(cycles))
+
+    def nine_more():
+        launch(0.001 + 9 * 0.011)
+        gpu.allocations += 9
+
+    assert gpu_ms(run(gpu, [Layer(gpu, 0.5, 0.01, then=nine_more)])) == pytest.approx([0.1])
+
+
+def test_a_gap_that_starts_to_launch_work_is_noticed(gpu):
+    model = nn.Sequential(Layer(gpu, 0.01, 0), Layer(gpu, 0.01, 1))
+    with tp.profile(model, every_n_steps=1) as prof:
+        for epoch in range(2):
+            model[0].host_ms, model[0].gpu_ms = (0.02, 2) if epoch else (0.01, 0)
+            for _ in range(8):
+                model(None)
+                prof.step()
+            assert gpu_ms(prof.epoch()) == pytest.approx([2 * epoch, 1])
 
 
 def test_what_cannot_be_told_from_waiting_is_absent(gpu):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jobs import FakeClock
 
+import lightning_treeprof as tp
 from lightning_treeprof._output.report import Report
 from lightning_treeprof._record import nodes
 from lightning_treeprof._record.ledger import Ledger
@@ -82,8 +83,6 @@ def test_aggregates_match_the_steps(times):
 
 
 def test_rows_past_the_cap_join_an_overflow_row(clock, monkeypatch):
-    import lightning_treeprof as tp
-
     monkeypatch.setattr(nodes, "MAX_NAMED_ROWS", 10)
     with tp.profile(warmup_steps=0) as prof:
         for step in range(50):
@@ -129,3 +128,37 @@ def test_floors_beat_the_budget():
 
 def test_a_fixed_period():
     assert list(run_sampler(Sampler(0.01, 4), 10, 20, 5)) == [0, 4, 8]
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.booleans(), st.sampled_from(LABELS)), max_size=8), min_size=1, max_size=3),
+    st.randoms(),
+)
+def test_a_streak_adds_up_to_what_its_steps_would_one_by_one(orders, random):
+    from lightning_treeprof._record import session
+    from lightning_treeprof._record.streak import Streak
+
+    steps = [[(*mark, random.randrange(9)) for mark in random.choice(orders)] for _ in range(25)]
+
+    def run(longest):
+        clock = FakeClock()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(session, "perf_counter_ns", clock)
+            patch.setattr(Streak, "LONGEST", longest)
+            with tp.profile(every_n_steps=20) as prof:
+                timeline = prof._run.session.timeline
+                for marks in steps:
+                    for opens, label, ms in marks:
+                        timeline.open(label) if opens else timeline.close(label)
+                        clock.wait(ms)
+                    for _, label, _ in marks:
+                        timeline.close(label)
+                    prof.step(2)
+        record = prof.report._record
+        trees = [(t.phase, t.tree, t.samples, t.percentiles) for t in record.trees]
+        found = {
+            (r["phase"], r["tree"], r["path"]): r for r in prof.report.rows() if r["cpu_ms"] or r["calls"]
+        }
+        return found, trees, sorted(step.ns for step in record.slow_steps)
+
+    assert run(250) == run(0)

@@ -118,7 +118,7 @@ class profile:
     @never_compiled
     def step(self, samples: int | None = None) -> None:
         """End one batch and start the next. Give its size as `samples` to get samples per second."""
-        if samples is not None:
+        if samples is not None and (type(samples) is not int or samples < 0):
             samples = check.integer("samples", samples, 0)
         if self._run is not None and self._run.step(samples):
             self.stop()
@@ -221,6 +221,8 @@ class _Run:
     def step(self, samples: int | None) -> bool:
         """Returns whether an `exit_after` window ends here."""
         session, schedule = self.session, self.session.schedule
+        if session.continue_streak(samples):
+            return False
         stops = bool(schedule.windows) and schedule.stops_after("train", session.recorder.stepped)
         self.has_stepped = True
         session.end_step(samples=samples)

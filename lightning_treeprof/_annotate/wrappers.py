@@ -105,12 +105,15 @@ def _awaited(awaitable: Any, label: Label, sync: bool) -> Generator[Any, Any, An
     begin(label, sync)
     recorder = board.here()
     timeline = recorder.timeline if recorder else None
+    if timeline:
+        timeline.catch_up()
     frame = timeline.top if timeline else None
     parked = None
 
     def unpark() -> None:
         nonlocal parked
         if timeline and frame and parked:
+            timeline.catch_up()
             timeline.resume(frame, parked)
         parked = None
 
@@ -119,6 +122,7 @@ def _awaited(awaitable: Any, label: Label, sync: bool) -> Generator[Any, Any, An
         unpark()
         value = method(argument)
         if timeline and frame and frame.label is label:
+            timeline.catch_up()
             parked = timeline.park(frame)
         return value
 

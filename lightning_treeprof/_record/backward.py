@@ -19,13 +19,44 @@ from .torch_private import never_compiled, sequence_number
 _ACCUMULATE = 2**64 - 1
 
 
+def _roots(outputs: Iterable[Any]) -> list[Any]:
+    """The outputs are tensors or gradient edges."""
+    nodes = (getattr(output, "grad_fn", None) or getattr(output, "node", None) for output in outputs)
+    return [node for node in nodes if node is not None and sequence_number(node) != _ACCUMULATE]
+
+
+class SyncMark:
+    """All that an ordinary step needs of a pass: the moment when only the wait for other ranks is left."""
+
+    def __init__(self, timeline: Timeline, outputs: Iterable[Any], fail: Callable[[Exception], None]) -> None:
+        self._timeline = timeline
+        self._fail = fail
+        self._handles = [root.register_prehook(self._started) for root in _roots(outputs)[:1]]
+
+    @never_compiled
+    def _started(self, _: object) -> None:
+        torch_private.after_backward(self._ended)
+
+    @never_compiled
+    def _ended(self) -> None:
+        try:
+            self._timeline.open(GRADIENT_SYNC)
+        except Exception as error:
+            self._fail(error)
+
+    def detach(self) -> None:
+        self._timeline.close(GRADIENT_SYNC)
+        for handle in self._handles:
+            handle.remove()
+
+
 class BackwardPass:
     """The hooks of one run of the engine. It keeps handles, never nodes, which keep tensors alive."""
 
     def __init__(
         self,
         timeline: Timeline,
-        detail: Detail | None,
+        detail: Detail,
         fail: Callable[[Exception], None],
         *,
         times_sync: bool,
@@ -39,17 +70,12 @@ class BackwardPass:
         # Forward calls whose backward is open, and those that enclose this pass and so have none.
         self._mirrors: dict[Frame, Frame] = {}
         self._enclosing: set[Frame] = set()
-        self._outermost = detail is None or detail.backward_node is None
+        self._outermost = detail.backward_node is None
         self._end_queued = not self._outermost
         # A graph that spans devices runs in several threads at once.
         self._lock = threading.RLock()
 
     def attach(self, outputs: Iterable[Any], *, partial_pass: bool) -> None:
-        nodes = [getattr(output, "grad_fn", None) or getattr(output, "node", None) for output in outputs]
-        roots = [node for node in nodes if node is not None and sequence_number(node) != _ACCUMULATE]
-        if self._detail is None:
-            self._handles += [root.register_prehook(partial(self._reached, None)) for root in roots]
-            return
         for listener in self._detail.listeners:
             listener.pause()
         if self._outermost:
@@ -58,10 +84,11 @@ class BackwardPass:
         while frame not in self._enclosing:
             self._enclosing.add(frame)
             frame = frame.up
-        self._detail.note_author(self._base)
-        self._hook(self._detail, _nodes_in_running_order(roots), partial_pass)
+        self._detail.authors[threading.get_ident()].note(self._base)
+        self._hook(_nodes_in_running_order(_roots(outputs)), partial_pass)
 
-    def _hook(self, detail: Detail, nodes: list[tuple[int, Any]], partial_pass: bool) -> None:
+    def _hook(self, nodes: list[tuple[int, Any]], partial_pass: bool) -> None:
+        detail = self._detail
         mine = detail.authors[threading.get_ident()]
         others = [a for a in detail.authors.values() if a is not mine and len(a.numbers) > 1]
         # The engine runs one thread's nodes by falling sequence number, so a hook is needed only where
@@ -80,10 +107,16 @@ class BackwardPass:
             self._handles.append(nodes[-1][1].register_hook(lambda _, __: self._reached(None, None)))
 
     def detach(self) -> None:
+        timeline = self._timeline
+        now = timeline.clock()
+        timeline.unwind(self._base, now)
+        for listener in self._detail.listeners:
+            listener.pause()
         for handle in self._handles:
             handle.remove()
-        if self._detail is not None and self._outermost:
+        if self._outermost:
             self._detail.backward_node = None
+        timeline.observe(now)
 
     @never_compiled
     def _reached(self, author: Frame | None, _: object) -> None:
@@ -93,13 +126,12 @@ class BackwardPass:
                 if not self._end_queued:
                     self._end_queued = True
                     torch_private.after_backward(self._ended)
-                if self._detail is not None:
-                    self._mirror(self._detail, author, now)
-                    self._timeline.observe(now)
+                self._mirror(author, now)
+                self._timeline.observe(now)
         except Exception as error:
             self._fail(error)
 
-    def _mirror(self, detail: Detail, author: Frame | None, now: int) -> None:
+    def _mirror(self, author: Frame | None, now: int) -> None:
         """Make the open calls the mirror image of those that were open when `author` made the node."""
         timeline, mirrors = self._timeline, self._mirrors
         chain = []
@@ -119,7 +151,7 @@ class BackwardPass:
         for frame in reversed(chain):
             # A pass inside another, from reentrant checkpointing, hangs under the outermost one.
             is_first = timeline.top is self._base
-            parent = (detail.backward_node if is_first else None) or timeline.top.node
+            parent = (self._detail.backward_node if is_first else None) or timeline.top.node
             place = timeline.shape.callee if frame.label.kind == "module" else timeline.shape.child
             timeline.push(frame.label, place(parent, frame.label, BACKWARD), now)
             timeline.top.lifted = is_first and not self._outermost

@@ -1,6 +1,7 @@
 """Enters each finished step in the ledger, and what profiling it cost in the budget."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -12,6 +13,7 @@ from .held import HeldStep
 from .ledger import Ledger
 from .nodes import COMPILE, GC, PROFILER, Label, Shape
 from .ops import OpsRecorder
+from .patterns import Pattern, TapedStep
 from .sampling import Mode, Sampler
 from .tally import merge
 from .timeline import Cells, Timeline
@@ -65,6 +67,10 @@ class Books:
     def add_between(self, cells: Cells) -> None:
         self._measure(cells)
         self.ledger.add_between(cells)
+
+    def add_alike(self, phase: str, pattern: Pattern, taped: Sequence[TapedStep]) -> None:
+        self._spend(len(taped) * pattern.calls * self._call_ns)
+        self.ledger.add_alike(phase, pattern, taped)
 
     def drop_step(self, step: Step, cells: Cells) -> None:
         self.add_between(cells)

@@ -1,6 +1,7 @@
 """A detailed step: one that sees modules, and tells listeners of every change of owner."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from threading import get_ident
 
 from torch import nn
@@ -56,7 +57,7 @@ class Detail:
         self.timeline = timeline
         self.listeners = listeners
         # Sequence numbers count per thread, and backward makes nodes too when it recomputes.
-        self.authors: dict[int, Authors] = {}
+        self.authors: defaultdict[int, Authors] = defaultdict(Authors)
         # The row of the outermost running backward pass.
         self.backward_node: Node | None = None
         self._catalog = catalog
@@ -65,13 +66,9 @@ class Detail:
         catalog.allow_rescan()
 
     def moved(self, frame: Frame) -> None:
-        self.note_author(frame)
+        self.authors[get_ident()].note(frame)
         for listener in self.listeners:
             listener.moved(frame.node)
-
-    def note_author(self, frame: Frame) -> None:
-        authors = self.authors.get(get_ident()) or self.authors.setdefault(get_ident(), Authors())
-        authors.note(frame)
 
     def enter(self, module: nn.Module) -> Frame | None:
         """Open a module's call. Returns the frame for `leave`, or None if the call is not to be seen."""

@@ -48,7 +48,8 @@ class Device(ABC):
     def spin(self, cycles: int) -> None:
         """Queue work that does nothing for this many clock cycles."""
 
-    def allocated_bytes(self) -> int | None:
+    def allocated(self) -> tuple[int, int] | None:
+        """The bytes in tensors now, and how many allocations there have ever been."""
         return None
 
     def peak_bytes(self) -> int | None:
@@ -103,11 +104,12 @@ class CudaDevice(Device):
         with self._selected():
             torch_private.spin(cycles)
 
-    def allocated_bytes(self) -> int:
-        return torch_private.allocator_bytes(self.index, "current")
+    def allocated(self) -> tuple[int, int]:
+        stats = torch_private.allocator_stats(self.index)
+        return stats["allocated_bytes"]["all"]["current"], stats["allocation"]["all"]["allocated"]
 
     def peak_bytes(self) -> int:
-        return torch_private.allocator_bytes(self.index, "peak")
+        return torch.cuda.max_memory_allocated(self.index)
 
 
 def locate(model: nn.Module | None) -> torch.device:

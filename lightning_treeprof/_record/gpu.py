@@ -7,33 +7,14 @@ import torch
 from .._faults import Faults
 from . import devices, torch_private
 from .detail import Listener
-from .held import HeldClock, HeldStep, Rehearsal
+from .habits import HeldClock, Rehearsal
+from .held import HeldStep
 from .ledger import Ledger
 from .nodes import Node
 from .sampling import Mode
 from .timeline import Clock
 
-_MEMORY_PERIOD_NS = 30_000_000_000
-
-
-class _MemoryMeter(Listener):
-    """What each module's forward leaves allocated, with its children."""
-
-    def __init__(self, device: devices.Device, left_bytes: dict[Node, int]) -> None:
-        self._device = device
-        self._left_bytes = left_bytes
-        self._node: Node | None = None
-        self._allocated = 0
-
-    def moved(self, node: Node) -> None:
-        previous = self._node
-        self._node = node if node.direction == "forward" else None
-        if (previous is None and self._node is None) or (now := self._device.allocated_bytes()) is None:
-            return
-        while previous is not None and previous.direction == "forward":
-            self._left_bytes[previous] = self._left_bytes.get(previous, 0) + now - self._allocated
-            previous = previous.parent
-        self._allocated = now
+_MEMORY_PERIOD_NS = 60_000_000_000
 
 
 class GpuTiming:
@@ -87,12 +68,11 @@ class GpuTiming:
             return []
         if mode is Mode.HELD:
             return [HeldStep(self._held, phase)]
-        listeners: list[Listener] = [Rehearsal(self._held, phase)]
+        left_bytes: dict[Node, int] | None = None
         if (now := self._clock()) >= self._memory_due.get(phase, now):
             self._memory_due[phase] = now + _MEMORY_PERIOD_NS
-            self.left_bytes[phase] = {}
-            listeners.insert(0, _MemoryMeter(self._held.device, self.left_bytes[phase]))
-        return listeners
+            left_bytes = self.left_bytes[phase] = {}
+        return [Rehearsal(self._held, phase, left_bytes)]
 
     def queue(self, step: HeldStep, stratum: tuple[str, bool] | None) -> None:
         """Keep a step until the GPU has run it. Without a stratum, only its events are wanted back."""

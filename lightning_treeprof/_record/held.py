@@ -5,7 +5,6 @@ for the host. So the GPU is held behind the host, with spin kernels in intervals
 and an interval counts only if all its work was queued before the GPU reached it.
 """
 
-import statistics
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,10 +16,10 @@ import torch
 
 from .._progress import progress
 from .detail import MAX_MARKS, Listener
-from .devices import Device
+from .habits import Habit, HeldClock
 from .idle import Stretch, explain_idle
 from .nodes import Node
-from .timeline import Cells, Clock, cell_of
+from .timeline import Cells, cell_of
 from .torch_private import never_compiled
 
 _UNKNOWN_NS = 3_000_000  # the host time assumed for a gap that was never seen
@@ -30,35 +29,28 @@ _TOP_UP_NS = 500_000  # held beyond the need, so that not every mark spins
 _LONGEST_HOLD_NS = 100_000_000
 _LONGEST_DATA_HOLD_NS = 2_000_000  # a loader's wait varies too much to be worth holding through
 _TRUST = 0.9  # the share of a gap's last GPU time that is counted on as lead
-_WATCH_FROM_NS = 100_000
 _BLOCKED_NS = 50_000
 _NEGLIGIBLE_NS = 30_000
 _MAX_TICKS = 5_000
-_CALIBRATION_EVENTS = 6
+_LAUNCH_NS = 3_000  # no kernel is launched in less
+_NO_KERNEL_NS = 700  # nor run
 
 
-@dataclass(slots=True)
-class _Habit:
-    """What one gap between two marks did last time: the n-th gap that a row owns in a step."""
-
-    host_ns: list[int]  # without waiting for the GPU; one entry more than the gap has synchronizations
-    watch: bool
-    gpu_ns: float | None = None
-
-
-@dataclass(slots=True)
 class _Gap:
-    node: Node
-    habit: _Habit
-    start: Any = None
-    since: int = 0
-    # (start, end) events of the parts that were queued in time.
-    parts: list[tuple[Any, Any]] = field(default_factory=list)
-    # Host time of each finished stretch; all but the gap's last ended in a synchronization.
-    stretches: list[int] = field(default_factory=list)
-    host_ns: int = 0
-    starved: bool = False
-    elsewhere: bool = False
+    """The time from one mark to the next."""
+
+    __slots__ = ("node", "habit", "start", "since", "parts", "stretches", "host_ns", "starved", "elsewhere")
+
+    def __init__(self, node: Node, habit: Habit) -> None:
+        self.node = node
+        self.habit = habit
+        self.start: Any = None
+        self.since = self.host_ns = 0
+        # The events around each part; a gap has several if it had to be held again.
+        self.parts: list[tuple[Any, Any]] = []
+        # Host time of each finished stretch; all but the gap's last ended in a synchronization.
+        self.stretches: list[int] = []
+        self.starved = self.elsewhere = False
 
 
 @dataclass
@@ -71,48 +63,6 @@ class Reading:
     syncs: Counter[Node] = field(default_factory=Counter)
     idle_ns: dict[Node, int] = field(default_factory=dict)
     sync_idle_ns: int = 0
-
-
-class HeldClock:
-    """What outlasts a step: the pool of events, the calibration, and the habits of the model's gaps."""
-
-    def __init__(self, device: Device, clock: Clock) -> None:
-        self.device = device
-        self.clock = clock
-        self.pool: list[Any] = []
-        self.cycles_per_ns = 2.0
-        self.habits: dict[tuple[str, Node, int], _Habit] = {}
-
-
-class Rehearsal(Listener):
-    """Learns, on a step that leaves the GPU alone, how long the host stays in each gap."""
-
-    def __init__(self, held: HeldClock, phase: str) -> None:
-        self._held = held
-        self._phase = phase
-        self._turns: dict[Node, int] = {}
-        self._node: Node | None = None
-        self._since = 0
-
-    def moved(self, node: Node) -> None:
-        self.pause()
-        self._node, self._since = node, self._held.clock()
-
-    def pause(self) -> None:
-        if (node := self._node) is None:
-            return
-        ns = self._held.clock() - self._since
-        self._node = None
-        self._turns[node] = turn = self._turns.get(node, 0) + 1
-        habits, key = self._held.habits, (self._phase, node, turn)
-        habit = habits.get(key)
-        if habit is None:
-            if len(habits) < 4 * MAX_MARKS:
-                habits[key] = _Habit([ns], watch=ns > _WATCH_FROM_NS)
-        elif len(habit.host_ns) == 1 and ns > 2 * habit.host_ns[0] + 10 * _MARGIN_NS:
-            habit.host_ns, habit.watch = [ns], True
-
-    end = pause
 
 
 class HeldStep(Listener):
@@ -129,7 +79,7 @@ class HeldStep(Listener):
         self._gaps: list[_Gap] = []
         self._events: list[Any] = []
         self._spins: list[tuple[Any, Any, int]] = []
-        self._blanks: list[Any] = []
+        self._probes: list[Any] = []
         # The host time until which the GPU is sure to have work.
         self._busy_until = 0.0
         self._watcher: int | None = None
@@ -152,14 +102,14 @@ class HeldStep(Listener):
             self._absorb()
             end = None
         self._turns[node] = turn = self._turns.get(node, 0) + 1
-        habits, key = self._held.habits, (self._phase, node, turn)
-        habit = habits.get(key) or _Habit([_UNKNOWN_NS], watch=False)
-        if len(habits) < 4 * MAX_MARKS:
-            habits[key] = habit
-        self.expected_ns += habit.gpu_ns or 0
-        self._gap = gap = _Gap(node, habit, elsewhere=not on_queue)
-        if on_queue:
-            self._hold(gap, end)
+        key = self._phase, node, turn
+        habit = self._held.habits.get(key) or self._held.remember(key, Habit([_UNKNOWN_NS], watch=False))
+        self.expected_ns += habit.queue_ns or 0
+        self._gap = gap = _Gap(node, habit)
+        if not on_queue:
+            gap.elsewhere = True
+        else:
+            self._hold(gap, end, habit.host_ns[0])
             if habit.watch and node.label.kind != "data" and sys.getprofile() is None:
                 self._watcher, self._ticks, self.watched = get_ident(), 0, True
                 sys.setprofile(self._tick)
@@ -170,29 +120,30 @@ class HeldStep(Listener):
 
     end = pause
 
-    def _hold(self, gap: _Gap, stamp: Any | None) -> None:
+    def _hold(self, gap: _Gap, stamp: Any | None, expected_ns: int) -> None:
         """Start a part of the gap, with enough lead for the host to queue all of it."""
-        expected = gap.habit.host_ns[min(len(gap.stretches), len(gap.habit.host_ns) - 1)]
-        if gap.node.label.kind == "data" and expected > _LONGEST_DATA_HOLD_NS:
-            expected = 0
+        if expected_ns > _LONGEST_DATA_HOLD_NS:
+            expected_ns = 0 if gap.node.label.kind == "data" else min(expected_ns, _LONGEST_HOLD_NS)
         if stamp is None:
             stamp = self._stamp()
-        now = self._clock()
-        lack = min(expected * _SAFETY, _LONGEST_HOLD_NS) + _MARGIN_NS - max(0.0, self._busy_until - now)
-        if lack > 0:
-            cycles = int((lack + _TOP_UP_NS) * self._held.cycles_per_ns)
-            self._device.spin(cycles)
-            self.spun_ns += lack + _TOP_UP_NS
-            self._busy_until = max(self._busy_until, self._clock()) + lack + _TOP_UP_NS
+        lead = self._busy_until - self._clock()
+        if (need := expected_ns * _SAFETY + _MARGIN_NS) > lead:
+            calibration = self._held.calibration
+            ns = need - max(0.0, lead) + _TOP_UP_NS
+            self._device.spin(cycles := int(ns * calibration.cycles_per_ns))
+            self.spun_ns += ns
+            self._busy_until = max(self._busy_until, self._clock()) + ns
             before, stamp = stamp, self._stamp()
             self._spins.append((before, stamp, cycles))
-            if not self._blanks:
-                self._blanks = [stamp, *(self._stamp() for _ in range(_CALIBRATION_EVENTS))]
-                stamp = self._blanks[-1]
+            if not self._probes and (probes := calibration.queue_probes(self._device, self._stamp)):
+                self._probes = probes
+                return self._hold(gap, probes[-1], expected_ns)
         gap.start = stamp
+        return None
 
     def _close(self, on_queue: bool) -> Any | None:
         """End the open gap. Returns the event that ends it, if there is one."""
+        now = self._clock()
         if self._watcher is not None:
             if self._watcher == get_ident() and sys.getprofile() == self._tick:
                 sys.setprofile(None)
@@ -200,19 +151,23 @@ class HeldStep(Listener):
         gap, self._gap = self._gap, None
         if gap is None:
             return None
-        now = self._clock()
-        gap.stretches.append(gap.host_ns + now - gap.since)
+        gap.stretches.append(host_ns := gap.host_ns + now - gap.since)
         self._gaps.append(gap)
-        if gap.elsewhere or not on_queue:
+        if gap.elsewhere or (not on_queue and self._device.is_capturing()):
             gap.elsewhere = True
             return None
+        habit = gap.habit
+        as_usual = host_ns < _SAFETY * habit.host_ns[0] + _LAUNCH_NS and not gap.parts
+        # Half of all gaps only lead from one module to the next, and need no event of their own.
+        if as_usual and habit.queue_ns == 0:
+            return gap.start
         end = self._stamp()
         gap.parts.append((gap.start, end))
-        if self._device.reached(gap.start):
+        if (not as_usual or now > self._busy_until - _MARGIN_NS / 2) and self._device.reached(gap.start):
             gap.starved = True
             self._busy_until = now
         elif len(gap.parts) == 1:
-            self._busy_until += _TRUST * (gap.habit.gpu_ns or 0)
+            self._busy_until += _TRUST * (habit.queue_ns or 0)
         return end
 
     @never_compiled
@@ -249,7 +204,8 @@ class HeldStep(Listener):
             gap.host_ns += now - gap.since
             gap.starved |= drained
         self._busy_until = now
-        self._hold(gap, end)
+        expected = gap.habit.host_ns
+        self._hold(gap, end, expected[min(len(gap.stretches), len(expected) - 1)])
         gap.since = self._clock()
 
     def is_done(self, *, wait: bool) -> bool:
@@ -268,37 +224,38 @@ class HeldStep(Listener):
 
     def _absorb(self) -> None:
         """Sum the finished gaps in place, learn their habits, and give their events back to the pool."""
-        elapsed = self._device.elapsed_ns
-        blanks = self._blanks
-        blank = statistics.median(map(elapsed, blanks, blanks[1:])) if blanks else 0.0
-        spins = [(cycles, elapsed(start, end)) for start, end, cycles in self._spins]
-        if spins:
-            self._held.cycles_per_ns = max(cycles / max(ns, 1.0) for cycles, ns in spins)
+        elapsed, calibration = self._device.elapsed_ns, self._held.calibration
+        if self._probes:
+            calibration.read_probes(self._device, self._probes)
+        if spins := self._spins[:4]:
+            calibration.cycles_per_ns = max(cycles / max(elapsed(a, b), 1.0) for a, b, cycles in spins)
         del self._stretches[:]
         for gap in progress(self._gaps, "reading GPU events"):
-            times = [max(0.0, elapsed(start, end) - blank) for start, end in gap.parts]
-            self._learn(gap, sum(times))
+            queue_ns = 0.0
+            for start, end in gap.parts:
+                queue_ns += max(0.0, elapsed(start, end) - calibration.blank_ns)
+            self._learn(gap, queue_ns if queue_ns > _NO_KERNEL_NS else 0)
         self._held.pool += self._events
-        self._gaps, self._events, self._spins, self._blanks = [], [], [], []
+        self._gaps, self._events, self._spins, self._probes = [], [], [], []
 
-    def _learn(self, gap: _Gap, gpu_ns: float) -> None:
+    def _learn(self, gap: _Gap, queue_ns: float) -> None:
         reading, habit, node = self._reading, gap.habit, gap.node
-        syncs = len(gap.stretches) - 1
         if gap.elsewhere:
             reading.other_queue.add(node)
-        elif gap.starved and gpu_ns > _NEGLIGIBLE_NS:
+            reading.unmeasured.add(node)
+        elif gap.starved and queue_ns > _NEGLIGIBLE_NS:
+            reading.unmeasured.add(node)
             habit.host_ns, habit.watch = gap.stretches, True
         else:
-            habit.host_ns, habit.gpu_ns = gap.stretches, gpu_ns
-            habit.watch = len(gap.parts) > 1
-        if gap.elsewhere or (gap.starved and gpu_ns > _NEGLIGIBLE_NS):
-            reading.unmeasured.add(node)
-        known_ns = 0 if gap.elsewhere else round(habit.gpu_ns or 0)
-        (reading.cells.get(node) or cell_of(reading.cells, node)).self_ns += known_ns
-        if syncs:
+            habit.host_ns, habit.queue_ns, habit.watch = gap.stretches, queue_ns, len(gap.parts) > 1
+        known_ns = 0 if gap.elsewhere else habit.queue_ns or 0
+        cell = reading.cells.get(node) or cell_of(reading.cells, node)
+        if known_ns:
+            cell.self_ns += round(self._held.calibration.kernel_ns(known_ns, habit.allocations or 1))
+        if syncs := len(gap.stretches) - 1:
             reading.syncs[node] += syncs
         for turn, host_ns in enumerate(gap.stretches):
-            self._stretches.append((node, host_ns, 0 if turn else known_ns, turn < syncs))
+            self._stretches.append((node, host_ns, 0 if turn else round(known_ns), turn < syncs))
 
 
 def _is_torchs(builtin: object) -> bool:

@@ -2,11 +2,13 @@
 
 import copy
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .._report.model import STEP_PHASES, Compilation, Gpu, Row, SlowStep, Tree
 from .held import Reading
 from .nodes import Node
+from .patterns import Pattern, TapedStep
 from .tally import Blend, Histogram, Tally, merge, walk
 from .timeline import Cells
 
@@ -23,7 +25,18 @@ class _Steps:
     tally: Tally = field(default_factory=Tally)
     durations: Histogram = field(default_factory=Histogram)
     samples: int | None = 0
-    slowest: list[tuple[int, int, Cells]] = field(default_factory=list)
+    slowest: list[tuple[int, int, dict[Node, int]]] = field(default_factory=list)
+
+    def note(self, ns: int, samples: int | None) -> bool:
+        """Returns whether the step is among the slowest."""
+        self.durations.add(ns)
+        self.samples = None if samples is None or self.samples is None else self.samples + samples
+        return len(self.slowest) < _SLOW_STEPS_KEPT or ns > self.slowest[-1][0]
+
+    def keep_slow(self, ns: int, index: int, self_times: dict[Node, int]) -> None:
+        self.slowest.append((ns, index, self_times))
+        self.slowest.sort(key=lambda step: -step[0])
+        del self.slowest[_SLOW_STEPS_KEPT:]
 
 
 @dataclass
@@ -59,13 +72,16 @@ class Ledger:
     def add_step(self, phase: str, index: int, cells: Cells, ns: int, samples: int | None) -> None:
         steps = self._steps[phase]
         steps.tally.add(cells)
-        steps.durations.add(ns)
-        steps.samples = None if samples is None or steps.samples is None else steps.samples + samples
-        slowest = steps.slowest
-        if len(slowest) < _SLOW_STEPS_KEPT or ns > slowest[-1][0]:
-            slowest.append((ns, index, cells))
-            slowest.sort(key=lambda step: -step[0])
-            del slowest[_SLOW_STEPS_KEPT:]
+        if steps.note(ns, samples):
+            steps.keep_slow(ns, index, {node: cell.self_ns for node, cell in cells.items()})
+
+    def add_alike(self, phase: str, pattern: Pattern, taped: Sequence[TapedStep]) -> None:
+        steps = self._steps[phase]
+        pattern.add([times for _, times, _, _ in taped], steps.tally)
+        for index, times, stepped, samples in taped:
+            self._strata[phase, stepped].occurred += 1
+            if steps.note(ns := times[-1] - times[0], samples):
+                steps.keep_slow(ns, index, pattern.self_times(times))
 
     def count(self, phase: str, stepped: bool) -> None:
         self._strata[phase, stepped].occurred += 1
@@ -157,10 +173,8 @@ class Ledger:
                 continue
             sums, count = steps.tally.sums, steps.tally.steps
             median = steps.durations.percentiles(0, sums[self.root].max_ns)["p50"]
-            for ns, index, cells in steps.slowest:
-                excess = {
-                    n: c.self_ns - (sums[n].self_ns - c.self_ns) // (count - 1) for n, c in cells.items()
-                }
+            for ns, index, self_times in steps.slowest:
+                excess = {n: own - (sums[n].self_ns - own) // (count - 1) for n, own in self_times.items()}
                 node = max(excess, key=excess.__getitem__)
                 is_slow = ns > _SLOW_FACTOR * median and ns - median > _SLOW_EXCESS_NS
                 if is_slow and node.label.kind != "profiler":

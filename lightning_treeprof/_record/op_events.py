@@ -11,6 +11,7 @@ from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from .._progress import progress
 from .._windows import Ops
 from .nodes import Node
+from .torch_private import is_python_call
 
 MARK = "treeprof mark "
 
@@ -90,7 +91,7 @@ def parse(raw: list[Any], marks: list[Mark], window: Ops) -> Events:
     cpu = DeviceType.CPU
     detailed = window.shapes or window.flops or window.stacks
     for event in progress(raw, "reading operators"):
-        if window.stacks and event.is_python_function():
+        if window.stacks and is_python_call(event):
             continue
         name = event.name()
         if name.startswith(MARK):

@@ -6,15 +6,15 @@ from typing import Any
 
 from .._faults import Faults
 from . import torch_private
-from .backward import BackwardPass
+from .backward import BackwardPass, SyncMark
 from .detail import Detail
 from .nodes import BACKWARD_PASS, Shape
 from .switchboard import board
 from .threads import OtherThreads
-from .timeline import Clock, Frame, Timeline
+from .timeline import Clock, Timeline
 
-# The frame to return to after a backward pass, and its hooks.
-BackwardToken = tuple[Frame, BackwardPass | None]
+# Whether a backward pass opened a row, and its hooks.
+BackwardToken = tuple[bool, BackwardPass | SyncMark | None]
 
 
 class Recorder:
@@ -27,6 +27,8 @@ class Recorder:
         # Whether the step emits NVTX ranges, so that annotations need not.
         self.tracing = False
         self.backward_depth = 0
+        # Whether the adapter has opened the row for the next backward pass itself.
+        self.has_backward_row = False
         # Set by what happens during a step, and cleared by the session.
         self.stepped = False
         self.recompiled = False
@@ -38,7 +40,7 @@ class Recorder:
     def fail(self, error: Exception) -> None:
         """After a fault in a mark the sums cannot be trusted, so the session stops at the next step."""
         self.broken = True
-        self.timeline.observer = None
+        self.timeline.observer = self.timeline.tape = None
         self._faults.report("profiling", error)
 
     def set_detail(self, detail: Detail | None) -> None:
@@ -48,30 +50,31 @@ class Recorder:
 
     def begin_backward(self, outputs: Iterable[Any], *, partial_pass: bool) -> BackwardToken:
         timeline = self.timeline
-        caller = timeline.top
         self.backward_depth += 1
         outermost = self.backward_depth == 1
-        if outermost and caller.label is not BACKWARD_PASS:
+        opens_row = outermost and not self.has_backward_row
+        if opens_row:
             timeline.open(BACKWARD_PASS)
         times_sync = outermost and self._distributed and not partial_pass
-        wanted = (self.detail or times_sync) and self._attributes_backward
-        if not wanted or torch_private.compiled_autograd_is_on():
-            return caller, None
+        detail = self.detail
+        if (
+            not (detail or times_sync)
+            or not self._attributes_backward
+            or torch_private.compiled_autograd_is_on()
+        ):
+            return opens_row, None
+        if detail is None:
+            return opens_row, SyncMark(timeline, outputs, self.fail)
         now = timeline.clock()
-        hooks = BackwardPass(timeline, self.detail, self.fail, times_sync=times_sync)
+        hooks = BackwardPass(timeline, detail, self.fail, times_sync=times_sync)
         hooks.attach(outputs, partial_pass=partial_pass)
         timeline.observe(now)
-        return caller, hooks
+        return opens_row, hooks
 
     def end_backward(self, token: BackwardToken) -> None:
-        timeline = self.timeline
-        now = timeline.clock()
-        caller, hooks = token
+        opened_row, hooks = token
         self.backward_depth -= 1
-        timeline.unwind(caller, now)
         if hooks is not None:
-            for listener in self.detail.listeners if self.detail else ():
-                listener.pause()
             hooks.detach()
-        if hooks is not None or self.detail is not None:
-            timeline.observe(now)
+        if opened_row:
+            self.timeline.close(BACKWARD_PASS)

@@ -1,5 +1,6 @@
 """Which steps to sample, so that the whole cost of profiling stays within the budget."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum
@@ -44,11 +45,34 @@ class Sampler:
         self._accumulated = 0
         self._accumulation = 0
 
+    def begin(self, phase: str, *, last: bool = False) -> None:
+        expects_optimizer = phase != "train" or self._accumulated + 1 >= self._accumulation or last
+        self._lane = self._lanes[phase, expects_optimizer]
+        self._phase = phase
+
+    def quiet_ahead(self, limit: int) -> tuple[int, float]:
+        """How many steps after this one are sure not to be samples, and for how many nanoseconds."""
+        phase, span_ns = self._phase, math.inf
+        if self._period is None and phase not in STEP_PHASES:
+            return limit, span_ns
+        for expects in (True, False) if phase == "train" and self._accumulation > 1 else (True,):
+            lane = self._lanes[phase, expects]
+            start = lane.index + (lane is self._lane)
+            if self._period is not None:
+                limit = min(limit, -start % self._period)
+                continue
+            if lane.due or self._is_owed(lane):
+                return 0, 0
+            if phase == "train" and not lane.taken_this_epoch:
+                span_ns = _LONG_EPOCH_NS - self._epoch_ns
+            rate = self._rate(lane)
+            limit = next((ahead for ahead in range(limit) if ((start + ahead) * _GOLDEN) % 1 < rate), limit)
+        return limit, span_ns
+
     def wants(self, phase: str, *, first: bool, last: bool) -> bool:
         """Start a step, and say whether it is to be sampled. `first` and `last` are within its loop."""
-        expects_optimizer = phase != "train" or self._accumulated + 1 >= self._accumulation or last
-        self._lane = lane = self._lanes[phase, expects_optimizer]
-        self._phase = phase
+        self.begin(phase, last=last)
+        lane = self._lane
         if self._period is not None:
             return lane.index % self._period == 0
         if phase not in STEP_PHASES:

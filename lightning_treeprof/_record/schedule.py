@@ -24,6 +24,10 @@ class Schedule:
     def _index(self, window: Window) -> int:
         return self.counts["optimizer" if window.unit == "optimizer" else window.phase]
 
+    @property
+    def is_over(self) -> bool:
+        return self._open is None and not any(w.every or self._index(w) < w.stop for w in self.windows)
+
     def before_step(self, phase: str, *, on_cuda: Callable[[], bool]) -> Window | None:
         """Open the window that the coming step starts, if any. Returns the window that it is in."""
         for window in self._mine:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from time import perf_counter_ns
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -27,6 +27,7 @@ from .ranks import Ranks
 from .recorder import Recorder
 from .sampling import Sampler
 from .schedule import Schedule
+from .streak import Streak
 
 # Work between two steps that takes longer than this is not left to pass for part of the second.
 _BRIEF_NS = 500_000
@@ -76,6 +77,8 @@ class Session:
         self._sampler = Sampler(options.max_overhead, options.every_n_steps)
         self._books = Books(self.timeline.shape, self._sampler, self._gpu, self._ops)
         self.schedule = Schedule(options.windows, ranks.rank, self._ops, faults)
+        self._streak = Streak(self.timeline, self._books, self._sampler)
+        self.timeline.on_catch_up = self._catch_up
         self._step_ended = self._reported_at = clock()
         self._unreported_steps = 0
 
@@ -103,6 +106,7 @@ class Session:
         if not self.running:
             return
         self.running = False
+        self.timeline.tape = None
         try:
             step, self.step = self.step, None
             if step is not None and step.detailed:
@@ -133,8 +137,53 @@ class Session:
             if step.mode is not None or step.window is not None or self._options.nvtx:
                 self._begin_detail(step)
                 timeline.observe(now)
+            else:
+                self._begin_streak(step, now)
         except Exception as error:
             self.abort(error)
+
+    def _begin_streak(self, step: Step, now: int) -> None:
+        if step.booked != step.phase or self._outlet.waiting or not self.schedule.is_over:
+            return
+        streak, period = self._streak, self._options.report_every
+        streak.left, span_ns = self._sampler.quiet_ahead(Streak.LONGEST)
+        streak.deadline = now + span_ns
+        if isinstance(period, timedelta):
+            streak.deadline = min(streak.deadline, self._reported_at + period.total_seconds() * 1e9)
+        elif period is not None:
+            streak.left = min(streak.left, period - self._unreported_steps - 1)
+        if streak.left > 0:
+            self.timeline.tape = []
+        self.timeline.charge(now)
+
+    def continue_streak(self, samples: int | None) -> bool:
+        """End a step and begin the next in one, if the streak allows. Else, end and begin them apart."""
+        streak, timeline = self._streak, self.timeline
+        if streak.left <= 0 or timeline.tape is None or timeline.pauses:
+            return False
+        if (now := timeline.clock()) >= streak.deadline:
+            return False
+        streak.left -= 1
+        streak.ends.append((len(timeline.tape), now, self.recorder.stepped, samples))
+        self.recorder.stepped = False
+        patches.listen_for_compilation()
+        return True
+
+    def _catch_up(self, tape: list[Any]) -> None:
+        """Something in mid-step needs the timeline as it is now."""
+        since = self.timeline.clock()
+        self._settle_streak(tape)
+        self.timeline.charge(since)
+
+    def _settle_streak(self, tape: list[Any]) -> None:
+        if (step := self.step) is not None:
+            for stepped in self._streak.settle(step, tape):
+                self._count(step, stepped)
+
+    def _count(self, step: Step, stepped: bool) -> None:
+        self.schedule.after_step(step.phase, stepped)
+        by_time = isinstance(self._options.report_every, timedelta)
+        self._unreported_steps += by_time or step.phase == MAIN_PHASE[self._stage]
 
     def _plan(self, phase: str, first: bool, last: bool, alone: bool) -> Step:
         if self._outlet.waiting:
@@ -195,6 +244,9 @@ class Session:
             return
         try:
             self._step_ended = now = timeline.clock()
+            if (tape := timeline.tape) is not None:
+                timeline.tape = None
+                self._settle_streak(tape)
             cells = timeline.cut(now)
             self.step = None
             if step.detailed:
@@ -209,10 +261,7 @@ class Session:
                 self._sampler.took(step.mode, cost + step.planning_ns + timeline.clock() - now)
             elif step.mode is not None:
                 self._sampler.forget_sample()
-            self.schedule.after_step(step.phase, recorder.stepped)
-            self._unreported_steps += step.phase == MAIN_PHASE[self._stage] or isinstance(
-                self._options.report_every, timedelta
-            )
+            self._count(step, recorder.stepped)
         except Exception as error:
             self.abort(error)
 
@@ -269,6 +318,7 @@ class Session:
 
     def so_far(self, *, alone: bool = False) -> Record:
         """The running epoch, unwritten. With `alone`, the open step counts as one."""
+        self.timeline.catch_up()
         now = self.timeline.clock()
         cells = self.timeline.peek(now)
         if alone and self.step is not None:

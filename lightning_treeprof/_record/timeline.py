@@ -1,12 +1,17 @@
 """Ownership marks: at every instant one row owns the host clock, so the rows add up by construction."""
 
 from collections.abc import Callable
+from typing import Any
 
 from .nodes import PROFILER, ROOT, Label, Node, Shape
 
 Clock = Callable[[], int]
 NEVER = 2**63
 _MAX_PAUSES = 1_000
+_LONGEST_TAPE = 20_000
+
+# A mark as the tape has it: a label that opens, or the key of one that closes.
+Token = Label | str
 
 
 class Cell:
@@ -70,19 +75,62 @@ class Timeline:
         # (label, start, end) of collections and compilations. They can interrupt any line of this
         # class, so they are only noted when they happen, and settled at the next mark.
         self.pauses: list[tuple[Label, int, int]] = []
+        # While there is a tape, marks are only written on it: token, time, token, time.
+        self.tape: list[Any] | None = None
+        self.on_catch_up: Callable[[list[Any]], None] = self.play_all
         # Time that belongs to no open call: the profiler's own, and pauses.
         self._apart = 0
         self._own_ns = 0
 
     def open(self, label: Label) -> None:
         now = self.clock()
-        top = self.top
+        if (tape := self.tape) is not None:
+            tape += (label, now)
+            if len(tape) > _LONGEST_TAPE:
+                self.catch_up()
+            return
         if label.lifts:
             self._open_lifted(label, now)
         else:
-            self.push(label, top.node.children.get(label.key) or self.shape.child(top.node, label), now)
+            parent = self.top.node
+            self.push(label, parent.children.get(label.key) or self.shape.child(parent, label), now)
         if self.observer is not None:
             self.observe(now)
+
+    def close(self, label: Label) -> None:
+        """End the innermost call of `label`, and any left open inside it. A stray close does nothing."""
+        now = self.clock()
+        if (tape := self.tape) is not None:
+            tape += (label.key, now)
+            return
+        if self.top.label is label:
+            self.pop(now)
+        else:
+            self.play(label.key, now)
+        if self.observer is not None:
+            self.observe(now)
+
+    def catch_up(self) -> None:
+        """Stop taping. Until then, only `open`, `close` and `note_pause` may be used."""
+        if (tape := self.tape) is not None:
+            self.tape = None
+            self.on_catch_up(tape)
+
+    def play_all(self, tape: list[Any]) -> None:
+        for token, now in zip(tape[::2], tape[1::2], strict=True):
+            self.play(token, now)
+
+    def play(self, token: Token, now: int) -> None:
+        if isinstance(token, str):
+            frame = self.top
+            while frame is not self.base and frame.label.key != token:
+                frame = frame.up
+            while frame is not self.base and self.top is not frame.up:
+                self.pop(now)
+        elif token.lifts:
+            self._open_lifted(token, now)
+        else:
+            self.push(token, self.shape.child(self.top.node, token), now)
 
     def _open_lifted(self, label: Label, now: int) -> None:
         holder = self.top
@@ -94,20 +142,6 @@ class Timeline:
         lifted = holder is not self.top
         self.push(label, parent.children.get(label.key) or self.shape.child(parent, label), now)
         self.top.lifted = lifted
-
-    def close(self, label: Label) -> None:
-        """End the innermost call of `label`, and any left open inside it. A stray close does nothing."""
-        now = self.clock()
-        frame = self.top
-        if frame.label is not label:
-            while frame.label.key != label.key:
-                if frame is self.base:
-                    return
-                frame = frame.up
-            self.unwind(frame, now)
-        self.pop(now)
-        if self.observer is not None:
-            self.observe(now)
 
     def push(self, label: Label, node: Node, now: int) -> None:
         if self.pauses:
@@ -179,7 +213,8 @@ class Timeline:
 
     def note_pause(self, label: Label, start: int, end: int) -> None:
         pauses = self.pauses
-        if len(pauses) >= _MAX_PAUSES and pauses[-1][0] is label and pauses[-1][1] >= self.last:
+        marked = self.tape[-1] if self.tape else self.last
+        if len(pauses) >= _MAX_PAUSES and pauses[-1][0] is label and pauses[-1][1] >= marked:
             # A long stretch without marks: lengthen the last entry, as only the sum matters.
             pauses[-1] = label, pauses[-1][1], pauses[-1][2] + end - start
         else:

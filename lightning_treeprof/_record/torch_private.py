@@ -1,6 +1,7 @@
 """Every private torch API that the profiler uses, each with a fallback for when it is gone."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -176,11 +177,9 @@ current_stream_id: Callable[[int], int] = _find(
 )
 
 
-def allocator_bytes(index: int, which: str) -> int:
-    """The `current` or `peak` bytes in tensors, without flattening every other statistic."""
-    if stats := _find(torch._C, "_cuda_memoryStats"):
-        return int(stats(index)["allocated_bytes"]["all"][which])
-    return int(torch.cuda.memory_stats(index).get(f"allocated_bytes.all.{which}", 0))
+allocator_stats: Callable[[int], Any] = _find(
+    torch._C, "_cuda_memoryStats", torch.cuda.memory_stats_as_nested_dict
+)
 
 
 # torch's profiler
@@ -197,6 +196,16 @@ def stack_config() -> Any:
     """The setting that makes events carry their Python stacks. Fallback: they carry none."""
     config = _find(torch._C, "_profiler._ExperimentalConfig")
     return config and config(verbose=True)
+
+
+def is_python_call(event: Any) -> bool:
+    """Fallback, as on torch 2.11: the form of the name."""
+    if hasattr(event, "is_python_function"):
+        return bool(event.is_python_function())
+    return _PYTHON_CALL.match(event.name()) is not None
+
+
+_PYTHON_CALL = re.compile(r"<built-in |nn\.Module: |.*\(\d+\): \S+$")
 
 
 def raw_events(profile: Any) -> list[Any] | None:

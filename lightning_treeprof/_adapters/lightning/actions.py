@@ -1,15 +1,15 @@
-"""The context managers that `Profiler.profile` hands to Lightning, one kept for each action name."""
+"""The context managers that `Profiler.profile` hands to Lightning, one kept for each action name.
+
+There is a class for each role, so that an action does no more on every step than its role needs.
+"""
 
 from ..._record.nodes import Label
-from ..._record.recorder import Recorder
 from ..._record.torch_private import never_compiled
 from .loops import Loops
 from .names import Meaning, Role
 
 
-class Action:
-    """An action with nothing to mark."""
-
+class Unmarked:
     __slots__ = ("name",)
 
     def __init__(self, name: str) -> None:
@@ -22,62 +22,148 @@ class Action:
         pass
 
 
-class Marked(Action):
-    __slots__ = ("_label", "_recorder", "_timeline")
+class Action(Unmarked):
+    """Opens and closes its row, if it has one. Subclasses tell the loops where the Trainer is."""
 
-    def __init__(self, name: str, label: Label, recorder: Recorder) -> None:
+    __slots__ = ("_label", "_role", "_loops", "_timeline")
+
+    def __init__(self, name: str, meaning: Meaning, loops: Loops) -> None:
         self.name = name
-        self._label = label
-        self._recorder = recorder
-        self._timeline = recorder.timeline
+        self._label = meaning.label
+        self._role = meaning.role
+        self._loops = loops
+        self._timeline = loops.recorder.timeline
+
+    def _before(self) -> Label | None:
+        return self._label
+
+    def _after(self, failed: bool) -> None:
+        pass
 
     @never_compiled
     def __enter__(self) -> str:
         try:
+            if (label := self._before()) is not None:
+                self._timeline.open(label)
+            if self._label is not None:
+                self._loops.depth += 1
+        except Exception as error:
+            self._loops.recorder.fail(error)
+        return self.name
+
+    @never_compiled
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            if self._label is not None:
+                self._loops.depth -= 1
+                self._timeline.close(self._label)
+            self._after(kind is not None)
+        except Exception as fault:
+            self._loops.recorder.fail(fault)
+
+
+class _Plain(Action):
+    """Most actions with a row are of this class, so it spares the calls that would do nothing."""
+
+    __slots__ = ()
+    _label: Label
+
+    @never_compiled
+    def __enter__(self) -> str:
+        try:
+            self._loops.depth += 1
             self._timeline.open(self._label)
         except Exception as error:
-            self._recorder.fail(error)
+            self._loops.recorder.fail(error)
         return self.name
 
     @never_compiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
+            self._loops.depth -= 1
             self._timeline.close(self._label)
         except Exception as fault:
-            self._recorder.fail(fault)
+            self._loops.recorder.fail(fault)
 
 
-class Landmark(Action):
-    """An action that shows where in its loops the Trainer is."""
+class _Fetch(Action):
+    __slots__ = ()
 
-    __slots__ = ("_meaning", "_recorder", "_loops", "_has_exit", "_is_outside")
+    def _before(self) -> Label | None:
+        return self._label if self._loops.depth else self._loops.fetch()
 
-    def __init__(self, name: str, meaning: Meaning, recorder: Recorder, loops: Loops) -> None:
-        self.name = name
-        self._meaning = meaning
-        self._recorder = recorder
-        self._loops = loops
-        self._has_exit = meaning.role in (Role.FETCH, Role.BATCH_END, Role.TRAIN_LOOP, Role.RUN_END)
-        self._is_outside = meaning.role.value >= Role.OUTSIDE.value
+    def _after(self, failed: bool) -> None:
+        if self._loops.starting_loader:
+            self._loops.loader_started()
 
-    @never_compiled
-    def __enter__(self) -> str:
-        try:
-            if (label := self._loops.enter(self._meaning)) is not None:
-                self._recorder.timeline.open(label)
-        except Exception as error:
-            self._recorder.fail(error)
-        return self.name
 
-    @never_compiled
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        try:
-            meaning = self._meaning
-            if meaning.label is not None:
-                self._recorder.timeline.close(meaning.label)
-            if self._has_exit:
-                self._loops.exit(meaning, failed=kind is not None)
-            if self._is_outside:
-                self._loops.after_outside()
-        except Exception as fault:
-            self._recorder.fail(fault)
+class _BatchStart(Action):
+    __slots__ = ()
+
+    def _before(self) -> Label | None:
+        # With `dataloader_iter`, the step hook does the fetching, and so the step starts here.
+        if not (self._loops.in_batch or self._loops.depth):
+            self._loops.next_step()
+        return self._label
+
+
+class _BatchEnd(Action):
+    __slots__ = ()
+
+    def _after(self, failed: bool) -> None:
+        if not (failed or self._loops.depth):
+            self._loops.end_batch()
+
+
+class _Backward(Action):
+    __slots__ = ()
+
+    def _before(self) -> Label | None:
+        self._loops.recorder.has_backward_row = True
+        return self._label
+
+    def _after(self, failed: bool) -> None:
+        self._loops.recorder.has_backward_row = False
+
+
+class _Optimizer(Action):
+    """Manual optimization does not stop this action on an exception, so it must not count as depth."""
+
+    __slots__ = ()
+
+    def _before(self) -> Label | None:
+        self._loops.recorder.stepped = True
+        self._loops.depth -= 1
+        return self._label
+
+    def _after(self, failed: bool) -> None:
+        self._loops.depth += 1
+
+
+class _Outside(Action):
+    __slots__ = ()
+
+    def _before(self) -> Label | None:
+        if not self._loops.depth:
+            self._loops.before_outside(self._role)
+        return self._label
+
+    def _after(self, failed: bool) -> None:
+        if not self._loops.depth:
+            self._loops.after_outside(self._role, failed=failed)
+
+
+_CLASSES = {
+    Role.PLAIN: _Plain,
+    Role.FETCH: _Fetch,
+    Role.BATCH_START: _BatchStart,
+    Role.BATCH_END: _BatchEnd,
+    Role.BACKWARD: _Backward,
+    Role.OPTIMIZER: _Optimizer,
+}
+
+
+def make_action(name: str, meaning: Meaning, loops: Loops) -> Unmarked:
+    if meaning.label is None and meaning.role is Role.PLAIN:
+        return Unmarked(name)
+    return _CLASSES.get(meaning.role, _Outside)(name, meaning, loops)

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..._record.nodes import Label
 from ..._record.session import Session
-from .names import DATA_WAIT, LOADER_START, Meaning, Role
+from .names import DATA_WAIT, LOADER_START, Role
 
 _PHASES = {
     "train": "train",
@@ -22,96 +22,71 @@ class Loops:
     """Only actions at the top level count: a loop that the Tuner runs inside a hook is part of that hook."""
 
     def __init__(self, session: Session, trainer: Any) -> None:
+        self.recorder = session.recorder
+        self.depth = 0
+        self.in_batch = False
+        self.starting_loader = False
+        # Of the running batch, and of the last that ended.
         self.samples: int | None = None
+        self._samples_done: int | None = None
+        self.closed = False
         self._session = session
         self._timeline = session.timeline
         self._trainer = trainer
         self._phase = "train"
-        # A step counts only if it gets to the end of a batch: a fetch may find none, and a hook may fail.
-        self._batch_over = False
         # Within the running loop over a loader.
         self._batches = 0
         self._fetched = False
         self._length: float = 0
         self._epoch_begun = False
-        self.closed = False
 
-    def _is_nested(self) -> bool:
-        """The user's regions may span batches; Lightning's hooks and the profiler's other rows cannot."""
-        frame, base = self._timeline.top, self._timeline.base
-        while frame is not base:
-            if frame.label.kind != "region":
-                return True
-            frame = frame.up
-        return False
-
-    def enter(self, meaning: Meaning) -> Label | None:
-        """Returns the row to open."""
-        role = meaning.role
-        if role is Role.OPTIMIZER:
-            self._session.recorder.stepped = True
-        elif self._is_nested() or role is Role.BATCH_END:
-            pass
-        elif role is Role.FETCH:
-            return self._fetch()
-        elif role is Role.BATCH_START:
-            # With `dataloader_iter`, the step hook does the fetching.
-            if self._session.step is None or self._batch_over:
-                self._next_step()
-        else:
-            self._outside(role)
-        return meaning.label
-
-    def exit(self, meaning: Meaning, *, failed: bool) -> None:
-        role = meaning.role
-        if role is Role.FETCH:
-            self._timeline.close(LOADER_START)
-        elif failed or self._is_nested():
-            pass
-        elif role is Role.BATCH_END:
-            self._batch_over = True
-            schedule = self._session.schedule
-            if schedule.windows and schedule.stops_after(self._phase, self._session.recorder.stepped):
-                self._trainer.should_stop = True
-        elif role is Role.TRAIN_LOOP:
-            self.leave_steps()
-        elif role is Role.RUN_END:
-            self.closed = True
-            self._session.close_epoch(complete=True)
-
-    def _fetch(self) -> Label:
-        first, self._fetched = not self._fetched, True
-        if first and self._session.step is None and self._count_workers():
-            # This fetch waits for the workers to start, and says nothing of the steady wait.
-            self._name_the_gap()
-            return LOADER_START
-        self._next_step()
+    def fetch(self) -> Label:
+        """Returns the row for this fetch."""
+        if not self._fetched:
+            self._fetched = True
+            if self._session.step is None and self._count_workers():
+                # This fetch waits for the workers to start, and says nothing of the steady wait.
+                self._name_the_gap()
+                self.starting_loader = True
+                return LOADER_START
+        self.next_step()
         return DATA_WAIT
 
-    def _next_step(self) -> None:
+    def loader_started(self) -> None:
+        self.starting_loader = False
+        self._timeline.close(LOADER_START)
+
+    def next_step(self) -> None:
         session = self._session
-        follows = session.step is not None
-        if follows:
-            self._end_step()
-        else:
-            self._phase = _PHASES[self._trainer.state.stage.value]
-            self._length = self._count_batches()
-        self._batch_over = False
-        self.samples = None
-        session.begin_step(
-            self._phase, first=not self._batches, last=self._batches + 1 == self._length, follows=follows
-        )
+        if self.in_batch or not session.continue_streak(self._samples_done):
+            follows = session.step is not None
+            if follows:
+                self._end_step()
+            else:
+                self._phase = _PHASES[self._trainer.state.stage.value]
+                self._length = self._count_batches()
+            first, last = not self._batches, self._batches + 1 == self._length
+            session.begin_step(self._phase, first=first, last=last, follows=follows)
+        self.in_batch = True
+
+    def end_batch(self) -> None:
+        self.in_batch, self._samples_done, self.samples = False, self.samples, None
+        self._batches += 1
+        schedule = self._session.schedule
+        if schedule.windows and schedule.stops_after(self._phase, self.recorder.stepped):
+            self._trainer.should_stop = True
 
     def _end_step(self) -> None:
-        self._batches += self._batch_over
-        self._session.end_step(counted=self._batch_over, samples=self.samples)
+        # A step counts only if it got to the end of a batch: a fetch may find none, and a hook may fail.
+        self._session.end_step(counted=not self.in_batch, samples=self._samples_done)
+        self.in_batch = False
 
     def leave_steps(self) -> None:
         if self._session.step is not None:
             self._end_step()
             self._session.leave_steps()
 
-    def _outside(self, role: Role) -> None:
+    def before_outside(self, role: Role) -> None:
         self.leave_steps()
         if role is Role.AFTER_LOADER_START:
             if self._count_workers():
@@ -126,10 +101,13 @@ class Loops:
         if role in (Role.EPOCH_START, Role.TRAIN_LOOP):
             self._session.epoch = self._trainer.current_epoch
 
-    def after_outside(self) -> None:
-        """An action outside any batch has ended. Lightning starts loaders in gaps that have no action."""
-        if not self._is_nested():
-            self._timeline.advance(self._timeline.clock())
+    def after_outside(self, role: Role, *, failed: bool) -> None:
+        self.leave_steps()
+        if role is Role.RUN_END and not failed:
+            self.closed = True
+            self._session.close_epoch(complete=True)
+        # Lightning starts loaders in gaps that have no action; this is where such a gap begins.
+        self._timeline.advance(self._timeline.clock())
 
     def _name_the_gap(self) -> None:
         """Book the time since the last action, in which Lightning started the workers."""

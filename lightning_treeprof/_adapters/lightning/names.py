@@ -14,6 +14,7 @@ class Role(Enum):
     FETCH = auto()
     BATCH_START = auto()
     BATCH_END = auto()
+    BACKWARD = auto()
     OPTIMIZER = auto()
     # The rest lie outside any batch.
     OUTSIDE = auto()
@@ -62,13 +63,19 @@ def interpret(action: str, trainer: Any, stage: str) -> Meaning:
     owner, name, hook = match.groups()
     if owner == "Callback":
         label = _callback_label(trainer, name, hook)
+    elif (owner, hook) == ("Strategy", "backward"):
+        return Meaning(BACKWARD_PASS, Role.BACKWARD)
     elif owner == "Strategy":
         label = _strategy_label(trainer, hook)
     elif hook == "optimizer_step":
         return _FIXED[hook]
     else:
         label = _hook_label(trainer, owner, hook)
-    return Meaning(label, _role(owner, hook, stage))
+    role = _role(owner, hook, stage)
+    # One action without a row is enough to show that a batch starts: the model's own hook.
+    if role is Role.BATCH_START and label is None and owner != "LightningModule":
+        role = Role.PLAIN
+    return Meaning(label, role)
 
 
 def _role(owner: str, hook: str, stage: str) -> Role:
@@ -116,8 +123,6 @@ def _strategy_label(trainer: Any, hook: str) -> Label | None:
         model = unwrap(trainer.lightning_module)[0]
         compiled = hasattr(vars(model).get(hook), "_torchdynamo_orig_callable")
         return _described(hook, "hook", model, hook, porous=True, compiled=compiled)
-    if hook == "backward":
-        return BACKWARD_PASS
     return Label("transfer", "transfer") if hook == "batch_to_device" else None
 
 

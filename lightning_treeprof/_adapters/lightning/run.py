@@ -18,10 +18,10 @@ from ..._record.patches import Wait
 from ..._record.ranks import find_ranks
 from ..._record.session import Session
 from ..._report.model import MAIN_PHASE, Record
-from .actions import Action, Landmark, Marked
+from .actions import Unmarked, make_action
 from .bases import Callback
 from .loops import Loops
-from .names import Role, interpret
+from .names import interpret
 
 _WAIT = Label("wait for ranks", "comm")
 
@@ -54,17 +54,14 @@ class Run:
         self.session.start(list(_waits(trainer)) if ranks.world_size > 1 else ())
 
     def action(self, name: str) -> AbstractContextManager[Any]:
-        made: AbstractContextManager[Any] = Action(name)
+        made: AbstractContextManager[Any] = Unmarked(name)
         if not self.session.running:
             return made
         try:
             meaning = interpret(name, self._trainer, self._stage)
             if meaning.label is not None and meaning.label.kind == "region":
                 return region(meaning.label.name)  # The user's own: any name, from any thread.
-            if meaning.role is not Role.PLAIN:
-                made = Landmark(name, meaning, self.session.recorder, self._loops)
-            elif meaning.label is not None:
-                made = Marked(name, meaning.label, self.session.recorder)
+            made = make_action(name, meaning, self._loops)
         except Exception as error:
             self.session.abort(error)
         self.actions[name] = made
@@ -138,9 +135,11 @@ for _hook in ("on_after_backward", "on_train_batch_end"):
     setattr(_Watcher, _hook, None)
 
 
-def _batch_size(batch: object) -> int | None:
+def _batch_size(batch: Any) -> int | None:
     """The length of the batch's first tensor."""
     for _ in range(4):
+        if type(batch) in (list, tuple) and batch and isinstance(batch[0], torch.Tensor):
+            batch = batch[0]
         if isinstance(batch, torch.Tensor):
             return batch.size(0) if batch.dim() and not batch.is_nested else None
         values = getattr(batch, "data", batch) if isinstance(batch, UserDict) else batch

@@ -1,5 +1,6 @@
 """GPU times against kernel records, the cost of a sample, and operators against `key_averages()`."""
 
+import gc
 import statistics
 import time
 from collections import Counter
@@ -51,6 +52,7 @@ def _operators(job: workloads.Job) -> dict[str, float]:
         seconds[-1] += time.perf_counter() if seconds[-1] < 0 else 0
 
     torch_private.raw_events, ops.OpsRecorder.stop = keep, timed_stop
+    gc.freeze()  # One full collection takes as long as either side's work.
     report = workloads.fit(job, 7, profiler=tp.TreeProfiler(ops=tp.Ops(3, 6))).reports[0]
     torch_private.raw_events, ops.OpsRecorder.stop = raw_events, stop
     start = time.perf_counter()

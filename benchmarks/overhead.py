@@ -1,20 +1,28 @@
-"""The slowdown of whole fits: a profiler's runs between runs without one, in one process."""
+"""The slowdown of whole fits: one with a profiler against two without, in one process."""
 
+import functools
+import gc
 import importlib.util
 import itertools
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 from typing import Any
 
+import torch
 from lightning.pytorch import profilers
 
 import lightning_treeprof as tp
 
-from . import workloads
+from . import lockstep, workloads
 
-# (steps an epoch, epochs) with the profiler, and without it on either side.
-_PLANS = {"treeprof": ((500, 4), (500, 1)), "treeprof-short": ((50, 10), (50, 5))}
-_PEER_PLAN = ((150, 1), (100, 1))
+# Steps an epoch, and epochs.
+_PLANS = {"treeprof": (500, 4), "treeprof-short": (50, 40)}
+_PEER_PLAN = (160, 1)
+# These act on every thread or leave the process changed, so their plain runs all come first.
+_LINGERING = ("advanced", "pytorch", "traceml")
 _AFTERMATH = 3
 
 
@@ -28,12 +36,34 @@ def available_peers() -> list[str]:
     ]
 
 
+_AGGREGATOR = """
+import sys, tempfile
+from traceml_ai.runtime import lifecycle, settings
+with tempfile.TemporaryDirectory() as folder:
+    transport = settings.AggregatorTransportSettings(port=0)
+    options = settings.TraceMLSettings(logs_dir=folder, mode="summary", aggregator=transport)
+    print(lifecycle.start_aggregator(options).endpoint.port, flush=True)
+    sys.stdin.read()
+"""
+
+
+@functools.cache
+def _start_traceml_aggregator() -> subprocess.Popen:
+    """TraceML sends to a second process on this machine, as under `traceml run`. It ends when we do."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    aggregator = subprocess.Popen([sys.executable, "-c", _AGGREGATOR], text=True, **pipes)
+    port = next(line.strip() for line in aggregator.stdout if line.strip().isdigit())
+    os.environ.update(TRACEML_AGGREGATOR_PORT=port, TRACEML_LOGS_DIR=tempfile.mkdtemp())
+    return aggregator
+
+
 def _arguments(peer: str, folder: str) -> dict[str, Any]:
     if peer in _PLANS:
         return {"profiler": tp.TreeProfiler()}
     if peer == "traceml":
         from traceml_ai.integrations import lightning
 
+        _start_traceml_aggregator()
         lightning.init()
         return {"callbacks": [lightning.TraceMLCallback()]}
     kinds = {
@@ -79,31 +109,45 @@ def _around_samples(runs: list[workloads.Fit]) -> dict[str, float]:
     }
 
 
+def _quarters(runs: list[workloads.Fit]) -> list[float]:
+    """The mean step of each quarter of the runs."""
+    times = [_step_times(run) for run in runs]
+    return [
+        statistics.mean(ms for t in times for ms in t[len(t) * q // 4 : len(t) * (q + 1) // 4])
+        for q in range(4)
+    ]
+
+
+def _percent_over(ms: float, base_ms: float) -> float:
+    return 100 * (ms / base_ms - 1)
+
+
 def measure(name: str, peer: str, rounds: int, scale: float) -> dict[str, Any]:
     job = workloads.make(name)
-    stretch = scale * (10 if name == "empty" else 1)
-    with_it, without = (
-        (steps, max(1, round(epochs * stretch))) for steps, epochs in _PLANS.get(peer, _PEER_PLAN)
-    )
-    workloads.fit(job, 30)
-    plain, profiled = [workloads.fit(job, *without)], []
-    # These two leave the process changed, so all their plain runs come first.
-    lingers = peer in ("pytorch", "traceml")
-    plain += [workloads.fit(job, *without) for _ in range(rounds * lingers)]
-    for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as folder:
-            profiled.append(workloads.fit(job, *with_it, **_arguments(peer, folder)))
-        plain += [] if lingers else [workloads.fit(job, *without)]
-    pairs = [(before.step_ms, after.step_ms) for before, after in itertools.pairwise(plain)]
-    slowdowns = [
-        100 * (run.step_ms / statistics.mean(pair) - 1) for run, pair in zip(profiled, pairs, strict=True)
-    ]
+    if not job.batch.is_cuda:
+        torch.set_num_threads(1)
+    steps, epochs = _PLANS.get(peer, _PEER_PLAN)
+    epochs = max(1, round(epochs * scale * (10 if name == "empty" else 1)))
+    workloads.fit(job, 10)
+    gc.collect()
+    gc.freeze()  # A full collection of all that was imported would land in one run, as 1% or more of it.
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = functools.partial(_arguments, peer, folder)
+        if peer in _LINGERING:
+            plain = [[workloads.fit(job, steps // 2, epochs) for _ in range(2)] for _ in range(rounds)]
+            profiled = [workloads.fit(job, steps, epochs, **arguments()) for _ in range(rounds)]
+        else:
+            races = [lockstep.race(job, steps, epochs, arguments) for _ in range(rounds)]
+            profiled, plain = ([race[side] for race in races] for side in (0, 1))
+    bases = [statistics.mean(run.step_ms for run in pair) for pair in plain]
+    slowdowns = [_percent_over(run.step_ms, base) for run, base in zip(profiled, bases, strict=True)]
     result = {
-        "step_ms": statistics.median(run.step_ms for run in plain),
+        "step_ms": statistics.median(bases),
         "steps": len(profiled[0].starts),
         "slowdown_pct": statistics.median(slowdowns),
-        "each_pct": slowdowns,
-        "control_pct": [100 * (after / before - 1) for before, after in pairs],
+        "rounds_pct": slowdowns,
+        "quarters_pct": list(map(_percent_over, _quarters(profiled[-1:]), _quarters(plain[-1]))),
+        "control_pct": [_percent_over(second.step_ms, first.step_ms) for first, second in plain],
     }
     if peer in _PLANS:
         reports = [report for run in profiled for report in run.reports]
@@ -111,7 +155,7 @@ def measure(name: str, peer: str, rounds: int, scale: float) -> dict[str, Any]:
             r.wall_s for r in reports
         )
         result |= _around_samples(profiled)
-        result["epoch_end_ms"] = [_boundary_ms(runs, with_it[0]) for runs in (plain, profiled)]
+        result["epoch_end_ms"] = [_boundary_ms(runs, steps) for runs in (plain[-1], profiled)]
         result["details"] = {
             "text": str(reports[-1]),
             "times": _step_times(profiled[-1]),

@@ -51,6 +51,13 @@ class Job(L.LightningModule):
         self.starts: list[float] = []
         self.sampled: list[int] = []
         self.began = 0.0
+        self.clock = time.perf_counter
+
+    def twin(self) -> "Job":
+        """Another LightningModule around the same network and optimizer."""
+        twin = type(self)(self.net, self.loss, self.batch)
+        twin.optimizer = self.optimizer
+        return twin
 
     def on_train_start(self) -> None:
         self.starts.clear()
@@ -60,7 +67,7 @@ class Job(L.LightningModule):
     def note_step(self) -> None:
         if board.watching:
             self.sampled.append(len(self.starts))
-        self.starts.append(time.perf_counter())
+        self.starts.append(self.clock())
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor | None:
         self.note_step()
@@ -120,7 +127,7 @@ class Resident(SingleDeviceStrategy):
 def now(job: Job) -> float:
     if job.batch.is_cuda:
         torch.cuda.synchronize()
-    return time.perf_counter()
+    return job.clock()
 
 
 @dataclass

@@ -133,6 +133,7 @@ def test_a_compiled_training_function_with_its_optimizer():
                 prof and prof.step()
         step()
 
+    counts(lambda: run(contextlib.nullcontext()))  # The first run also traces the filling of Python's caches.
     assert (
         counts(lambda: run(tp.profile(every_n_steps=2)))[1]
         == counts(lambda: run(contextlib.nullcontext()))[1]

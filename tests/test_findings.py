@@ -39,6 +39,13 @@ def test_five_planted_faults_are_in_the_first_15_lines(clock):
     assert "─ 0, 1, 3, 5, 7 " in text, "similar siblings fold, and outliers do not"
 
 
+def test_a_block_that_slows_down_is_named_even_in_short_epochs(clock, monkeypatch):
+    monkeypatch.setattr("lightning_treeprof._record.books._cost_of_a_call", lambda: 100_000)
+    report = fit(FiveFaults(), loader(20), options={}, max_epochs=3)[-1]
+    assert report.wall_s < 0.6
+    assert (report.findings[0]["name"], report.findings[0]["changed"]) == ("blocks.6 forward", True)
+
+
 def test_a_healthy_noisy_job_raises_no_alarm(clock, monkeypatch):
     noise = random.Random(0)
     monkeypatch.setattr(jobs, "wait", lambda ms: clock.wait(ms * noise.lognormvariate(0, 0.25)))

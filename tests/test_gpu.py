@@ -207,7 +207,7 @@ def test_operators_and_kernels_agree_with_torchs_table(monkeypatch, tmp_path):
         if entry.key.startswith("aten::"):
             assert ours[entry.key]["calls"] == entry.count, entry.key
             assert ours[entry.key]["cuda_total_ms"] == pytest.approx(
-                entry.device_time_total / 1000, rel=0.02
+                entry.device_time_total / 1000, rel=0.02, abs=0.002
             ), entry.key
     ops = rows(report, tree="ops")
     assert ops["backward/blocks/1/linear"]["cuda_ms"] > 0

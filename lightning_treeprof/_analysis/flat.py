@@ -86,8 +86,9 @@ class _Group:
         if row.min_ns is not None and row.max_ns is not None:
             self.min_ns = row.min_ns if self.min_ns is None else min(self.min_ns, row.min_ns)
             self.max_ns = max(self.max_ns or 0, row.max_ns)
-        # A row inside another of its group is in that one's total already.
-        if not self.open:
+        # A row inside another of its group is in that one's total already. Operators count each
+        # call's whole time all the same, as in torch's tables.
+        if not self.open or row.op:
             self.total_ns += tree.cpu_ns[index]
             if (cuda := tree.cuda_ns[index]) is not None:
                 self.cuda_ns = (self.cuda_ns or 0) + cuda

@@ -23,7 +23,7 @@ def about(record: Record, options: Options, *, forced: int, overflowed: bool) ->
         if tree.tree != "sampled" or tree.phase not in STEP_PHASES or not tree.gpu_steps:
             continue
         if not tree.host_steps:
-            yield f"The {tree.phase} modules' host times are from steps that held the GPU; they may be high."
+            yield f"Module CPU times ({tree.phase}) are from steps that held the GPU, and may read high."
         # A loader's wait is never held through, and seldom has GPU work.
         rows = zip(tree.rows, tree.self_cuda_ns, strict=True)
         if absent := [row.module or row.name for row, ns in rows if ns is None and row.kind != "data"]:

@@ -10,8 +10,11 @@ from .._report.model import STEP_PHASES
 _AIM = 0.7
 _GOLDEN = 0.6180339887498949
 _FIRST_SAMPLES = 3
-# An epoch of a second gets a sample. Deciding at half of that leaves steps to take it from.
-_LONG_EPOCH_NS = 500_000_000
+# An epoch of a second gets a sample: early if the last epoch was as long, or else just before it gets there.
+_LONG_EPOCH_NS = 1_000_000_000
+_NEARLY_LONG_NS = 800_000_000
+# A shorter one gets one too once its steps prove slower than those of the last sampled epoch.
+_SLOWER_FACTOR, _SLOWER_NS, _SLOWER_STEPS = 1.15, 1_000_000, 5
 
 
 class Mode(Enum):
@@ -27,6 +30,8 @@ class _Lane:
     taken: int = 0
     taken_this_epoch: int = 0
     step_ns: float = 0.0
+    sampled_step_ns: float = 0.0
+    slower_steps: int = 0
     forcing: bool = False
     costs: dict[Mode, float] = field(default_factory=dict)
     due: list[Mode] = field(default_factory=list)
@@ -64,7 +69,9 @@ class Sampler:
             if lane.due or self._is_owed(lane):
                 return 0, 0
             if phase == "train" and not lane.taken_this_epoch:
-                span_ns = _LONG_EPOCH_NS - self._epoch_ns
+                span_ns = min(
+                    _NEARLY_LONG_NS - self._epoch_ns, _SLOWER_STEPS * max(lane.step_ns, _SLOWER_NS) * 2
+                )
             rate = self._rate(lane)
             limit = next((ahead for ahead in range(limit) if ((start + ahead) * _GOLDEN) % 1 < rate), limit)
         return limit, span_ns
@@ -84,8 +91,14 @@ class Sampler:
     def _is_owed(self, lane: _Lane) -> bool:
         if lane.taken < _FIRST_SAMPLES:
             return True
-        is_long = max(self._epoch_ns, self._last_epoch_ns) >= _LONG_EPOCH_NS
-        return is_long and self._phase == "train" and not lane.taken_this_epoch
+        if self._phase != "train" or lane.taken_this_epoch:
+            return False
+        is_slower = lane.slower_steps >= _SLOWER_STEPS
+        return self._last_epoch_ns >= _LONG_EPOCH_NS or self._epoch_ns >= _NEARLY_LONG_NS or is_slower
+
+    def _can_afford(self, lane: _Lane) -> bool:
+        ahead_ns = max(0, self._last_epoch_ns - self._epoch_ns)
+        return not self._is_owed(lane) or self._budget * ahead_ns >= 2 * sum(lane.costs.values())
 
     def _rate(self, lane: _Lane) -> float:
         cost = sum(lane.costs.values())
@@ -107,7 +120,9 @@ class Sampler:
         elif self._period is not None:
             lane.due = [Mode.HELD if lane.taken % 2 else Mode.HOST]
         elif not lane.due:
-            lane.due = [Mode.HELD] if 0 < lane.taken < _FIRST_SAMPLES else [Mode.HOST, Mode.HELD]
+            # A floor asks for one sample, so one that the budget cannot pay for is not made two.
+            is_single = 0 < lane.taken < _FIRST_SAMPLES or (lane.taken and not self._can_afford(lane))
+            lane.due = [Mode.HELD] if is_single else [Mode.HOST, Mode.HELD]
         if last and self._period is None:
             del lane.due[:-1]
         return lane.due[0]
@@ -127,6 +142,8 @@ class Sampler:
             if stepped:
                 self._accumulation, self._accumulated = max(self._accumulation - 1, self._accumulated), 0
         if ordinary:
+            is_slower = ns > max(_SLOWER_FACTOR * lane.sampled_step_ns, lane.sampled_step_ns + _SLOWER_NS)
+            lane.slower_steps = lane.slower_steps + 1 if is_slower else 0
             lane.step_ns += (ns - lane.step_ns) * (0.1 if lane.step_ns else 1)
 
     def took(self, mode: Mode, cost_ns: float) -> None:
@@ -155,5 +172,7 @@ class Sampler:
         self.forced = self._epoch_ns = 0
         self._last_epoch_ns = last_wall_ns
         for lane in self._lanes.values():
-            lane.taken_this_epoch = 0
+            if lane.taken_this_epoch:
+                lane.sampled_step_ns = lane.step_ns
+            lane.taken_this_epoch = lane.slower_steps = 0
             lane.due.clear()

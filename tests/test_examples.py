@@ -1,0 +1,50 @@
+import runpy
+import sys
+
+import jobs
+import pytest
+from jobs import load, rows
+from test_outputs import events
+
+EXAMPLES = jobs.HERE.parent / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name):
+        monkeypatch.setattr(sys, "argv", [name])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return load(".")
+
+    return run
+
+
+def test_quickstart(run):
+    reports = run("quickstart.py")
+    assert [report.epoch for report in reports] == [0, 1, 2, 3]
+    assert rows(reports[0], tree="sampled")["backward/blocks/3/attention/scores"]["cpu_ms"] > 0
+    found = events("lightning_logs/version_0")
+    assert len(found.Scalars("treeprof/train/step_ms")) == 4
+    assert found.Scalars("val_loss")[-1].value < 3, "it learns"
+
+
+def test_slow_job(run, monkeypatch):
+    monkeypatch.setenv("TREEPROF_RUN", "{}")
+    named = {finding["name"] for finding in run("slow_job.py")[-1].findings}
+    assert {"data wait", "blocks.2 forward", "blocks.4 backward", "blocks.6 forward"} <= named
+
+
+def test_plain_loop(run):
+    assert rows(run("plain_loop.py")[0])["loss"]["calls"] == 48
+
+
+def test_nsight_capture(run, trace):
+    assert rows(run("nsight_capture.py")[0], "probed")[""]["steps"] >= 10
+    assert trace.outline() == ["start", *(f"step {step}" for step in range(10, 20)), "stop"]
+
+
+def test_operators(run, tmp_path):
+    assert rows(run("operators.py")[0], tree="ops")["training_step/head"]["flops"] == 2 * 16 * 64 * 96 * 256
+    assert (tmp_path / "runs/operators/window.trace.json").exists()

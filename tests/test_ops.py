@@ -40,6 +40,7 @@ def test_operators_hang_under_their_modules_and_stay_out_of_the_means():
         rows(report, *where)[""]["steps"] for where in (("probed",), ("train",), ("train", "sampled"))
     ] == [3, 5, 5]
     assert "Operators, 3 train steps" in str(report)
+    assert ", most in " in str(report).partition("Costliest operators")[2]
 
 
 def test_counts_and_times_agree_with_torchs_own_table(monkeypatch):

@@ -94,7 +94,7 @@ def regression(comparison: Comparison) -> float:
     step, old, new = comparison.step, comparison.before.percentiles, comparison.after.percentiles
     by_mean = (step.ms - step.noise_ms) / comparison.before.step_ms
     growth = [new[name] / old[name] - 1 for name in ("p10", "p50") if old.get(name) and name in new]
-    return max(by_mean, min(growth, default=by_mean))
+    return max(by_mean, min(step.ms / comparison.before.step_ms, *growth) if growth else by_mean)
 
 
 def culprit(comparison: Comparison) -> Change | None:

@@ -1,11 +1,13 @@
 """A tree as a flat table, with rows of the same name, class, shape, stack or thread added together."""
 
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from .. import _checks as check
 from .._options import SORT_KEYS
 from .._report.model import PHASES, Record, Row, Tree
+from .costs import row_names
 from .rows import ms, pick_tree
 
 GROUPS = ("name", "class", "shape", "stack", "thread")
@@ -66,6 +68,30 @@ def flat(
         )
         entries.append({**grand.entry(group_by), "share": 1.0 if whole_ns else None})
     return entries
+
+
+def costliest_operators(tree: Tree) -> list[tuple[str, str, float, float]]:
+    """Each operator's name, the row with most of it, and its own milliseconds and calls a step.
+
+    On a GPU, an operator's own time is that of the kernels that it launched itself.
+    """
+    names = row_names(tree)
+    owners: list[str] = []
+    times: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    calls: Counter[str] = Counter()
+    for index, row in enumerate(tree.rows):
+        owners.append(owners[row.parent] if row.op and row.parent >= 0 else names[index])
+        if row.op:
+            launcher = tree.rows[row.parent].op if row.op.kernel else None
+            ns = (tree.self_cuda_ns[index] or 0) if tree.gpu_steps else row.self_ns
+            times[(launcher or row.op).name][owners[-1]] += ns
+            calls[row.op.name] += row.calls
+    found = [
+        (name, places.most_common(1)[0][0], tree.ms(places.total()), calls[name] / tree.steps)
+        for name, places in times.items()
+        if places.total()
+    ]
+    return sorted(found, key=lambda entry: -entry[2])
 
 
 class _Group:

@@ -33,7 +33,7 @@ def about(record: Record, options: Options, *, forced: int, overflowed: bool) ->
 
 def _why_over(options: Options, forced: int) -> str:
     if options.nvtx or options.windows:
-        return "NVTX and windows see every module on every step that they cover"
+        return "NVTX and windows see every module of their steps"
     if options.every_n_steps:
         return f"every_n_steps={options.every_n_steps} fixes the rate"
     if forced:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .._analysis.flat import costliest_operators
 from .._analysis.metrics import is_gpu_bound
 from .._analysis.rows import counter_columns
 from .._analysis.views import Item, call_items, module_items, outermost
@@ -84,7 +85,7 @@ def ops_table(tree: Tree, view: View, focus: str | None = None) -> list[Line]:
     heading += ["CPU" if on_gpu else "self", "calls"]
     heading += ["FLOP/s"] * (flops[0] is not None) + ["allocated"] * (allocated[0] is not None)
     body = []
-    for item, label, _, _ in outline(roots, view, whole_ms, on_gpu=on_gpu, room=24):
+    for item, label, _, _ in outline(roots, view, whole_ms, on_gpu=on_gpu, room=14):
         total = item.lead(on_gpu).total
         op = item.row and item.row.op
         cells = [
@@ -101,6 +102,17 @@ def ops_table(tree: Tree, view: View, focus: str | None = None) -> list[Line]:
         if allocated[0] is not None:
             cells.append(quantity(allocated[item.index]))
         body.append((cells, ""))
+    return table(heading, body) if body else []
+
+
+def top_ops_table(tree: Tree) -> list[Line]:
+    on_gpu = bool(tree.gpu_steps)
+    whole_ms = tree.ms(tree.cuda_ns[0] or 0) if on_gpu else tree.step_ms
+    body = [
+        ([f"{name}, most in {place}", number(ms), percent(ms, whole_ms), count(calls)], "")
+        for name, place, ms, calls in costliest_operators(tree)[:8]
+    ]
+    heading = ["Costliest operators", "CUDA" if on_gpu else "self CPU", "%", "calls"]
     return table(heading, body) if body else []
 
 

@@ -36,6 +36,7 @@ def _sections(record: Record, view: View) -> Iterator[list[Line]]:
         share_pct = 100 * tree.total_ns / (record.wall_ns or 1)
         if tree.tree == "ops":
             yield tables.ops_table(tree, view)
+            yield tables.top_ops_table(tree)
         elif tree.tree == "thread":
             yield tables.steps_table(record, tree, view)
         elif tree.phase == record.phase or not (everything or tree.phase in (*STEP_PHASES, "between")):
@@ -69,16 +70,13 @@ def _findings(findings: list[dict[str, Any]]) -> list[Line]:
         )
         for rank, f in enumerate(findings, 1)
     ]
-    heading, *rows = table([f"Look here ({clock})", "ms/step", "%"], body, room=76)
+    heading, *rows = table([f"Look here ({clock})", "ms/step", "%"], body, room=72)
     lines = [heading]
     for line, finding in zip(rows, findings, strict=True):
-        evidence = list(finding["evidence"])
-        spill: list[str] = []
-        while evidence and width(line.text) + 2 + len("; ".join(evidence)) > WIDTH:
-            spill.insert(0, evidence.pop())
+        evidence = list(finding["evidence"])  # The most telling comes first.
+        while len(evidence) > 1 and width(line.text) + 2 + len("; ".join(evidence)) > WIDTH:
+            evidence.pop()
         lines.append(Line(f"{line.text}  {'; '.join(evidence)}".rstrip(), line.style))
-        if spill:
-            lines.append(Line("; ".join(spill).rjust(WIDTH), line.style))
     return lines
 
 

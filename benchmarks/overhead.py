@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib.util
 import itertools
+import operator
 import os
 import statistics
 import subprocess
@@ -28,6 +29,7 @@ _AFTERMATH = 3
 
 def available_peers() -> list[str]:
     return [
+        "none",
         *_PLANS,
         "simple",
         "advanced",
@@ -58,6 +60,8 @@ def _start_traceml_aggregator() -> subprocess.Popen:
 
 
 def _arguments(peer: str, folder: str) -> dict[str, Any]:
+    if peer == "none":
+        return {}
     if peer in _PLANS:
         return {"profiler": tp.TreeProfiler()}
     if peer == "traceml":
@@ -118,6 +122,21 @@ def _quarters(runs: list[workloads.Fit]) -> list[float]:
     ]
 
 
+def _added_us(profiled: list[workloads.Fit], plain: list[workloads.Fit]) -> dict[str, float]:
+    """What the median step gains in each part. A profiler's idle cost lies between the model's parts."""
+
+    def medians(runs: list[workloads.Fit]) -> list[float]:
+        steps = [
+            [*inner, ms / 1000 - sum(inner)]
+            for run in runs
+            for ms, inner in zip(_step_times(run), run.inner, strict=False)
+        ]
+        return [1e6 * statistics.median(column) for column in zip(*steps, strict=True)]
+
+    added = map(operator.sub, medians(profiled), medians(plain))
+    return dict(zip(("forward", "backward", "optimizer", "between"), added, strict=False))
+
+
 def _percent_over(ms: float, base_ms: float) -> float:
     return 100 * (ms / base_ms - 1)
 
@@ -126,7 +145,7 @@ def measure(name: str, peer: str, rounds: int, scale: float) -> dict[str, Any]:
     job = workloads.make(name)
     if not job.batch.is_cuda:
         torch.set_num_threads(1)
-    steps, epochs = _PLANS.get(peer, _PEER_PLAN)
+    steps, epochs = _PLANS.get("treeprof" if peer == "none" else peer, _PEER_PLAN)
     epochs = max(1, round(epochs * scale * (10 if name == "empty" else 1)))
     workloads.fit(job, 10)
     gc.collect()
@@ -147,6 +166,7 @@ def measure(name: str, peer: str, rounds: int, scale: float) -> dict[str, Any]:
         "slowdown_pct": statistics.median(slowdowns),
         "rounds_pct": slowdowns,
         "quarters_pct": list(map(_percent_over, _quarters(profiled[-1:]), _quarters(plain[-1]))),
+        "added_us": _added_us(profiled, [run for pair in plain for run in pair]),
         "control_pct": [_percent_over(second.step_ms, first.step_ms) for first, second in plain],
     }
     if peer in _PLANS:

@@ -40,18 +40,30 @@ def transformer(width: int, layers: int) -> nn.Module:
     )
 
 
+class TimedAdamW(torch.optim.AdamW):
+    job: "Job"
+
+    def step(self, closure: Callable[[], Any]) -> None:
+        closure()
+        start = self.job.clock()
+        super().step()
+        self.job.inner[-1].append(self.job.clock() - start)
+
+
 class Job(L.LightningModule):
     """It notes when each step starts, and whether the step sees modules."""
 
     def __init__(self, net: nn.Module, loss: Callable[[nn.Module, Tensor], Tensor], batch: Tensor) -> None:
         super().__init__()
         self.net, self.loss, self.batch = net.to(batch.device), loss, batch
-        self.optimizer = torch.optim.AdamW(net.parameters(), lr=1e-5, fused=batch.is_cuda or None)
+        self.optimizer = TimedAdamW(net.parameters(), lr=1e-5, fused=batch.is_cuda or None)
         self.synchronizes = False
         self.starts: list[float] = []
         self.sampled: list[int] = []
         self.began = 0.0
         self.clock = time.perf_counter
+        # For each step, the seconds inside the model's forward, the backward pass and the optimizer.
+        self.inner: list[list[float]] = []
 
     def twin(self) -> "Job":
         """Another LightningModule around the same network and optimizer."""
@@ -62,6 +74,7 @@ class Job(L.LightningModule):
     def on_train_start(self) -> None:
         self.starts.clear()
         self.sampled.clear()
+        self.inner.clear()
         self.began = now(self)
 
     def note_step(self) -> None:
@@ -72,8 +85,16 @@ class Job(L.LightningModule):
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor | None:
         self.note_step()
         loss = self.loss(self.net, batch)
+        self.inner.append([self.clock() - self.starts[-1]])
+        self.optimizer.job = self
         self.log("loss", loss.item() if self.synchronizes else loss)
         return loss
+
+    def backward(self, loss: Tensor) -> None:
+        start = self.clock()
+        loss.backward()
+        if self.inner:
+            self.inner[-1].append(self.clock() - start)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimizer
@@ -135,6 +156,7 @@ class Fit:
     seconds: float  # from the start of training until `fit` returns, reports and summary included
     starts: list[float]
     sampled: list[int]
+    inner: list[list[float]]
     reports: list[Any] = field(default_factory=list)
 
     @property
@@ -165,4 +187,6 @@ def fit(
             enable_model_summary=False,
         )
         trainer.fit(job, torch.utils.data.DataLoader([job.batch] * steps, batch_size=None))
-        return Fit(now(job) - job.began, list(job.starts), list(job.sampled), tp.load(folder))
+        return Fit(
+            now(job) - job.began, list(job.starts), list(job.sampled), list(job.inner), tp.load(folder)
+        )

@@ -1,15 +1,19 @@
 """Two runs, row by row, and whether the second is slower than a limit allows."""
 
 import math
+import statistics
 from dataclasses import dataclass
 
-from .._report.model import Record, Tree
+from .._report.model import Path, Record, Tree
 from .costs import CPU, CUDA, Cost, costs_of, standard_error
 from .metrics import is_gpu_bound
 from .rows import module_tree, ms
 
 LEAST_STEPS = 5
 _SIGMAS = 3.0
+_GATE_SIGMAS = 1.0
+_MOST_DRIFT = 1.5
+_LEAST_ROWS = 5
 
 
 class Incomparable(ValueError):
@@ -85,16 +89,42 @@ def refuse_unlike(before: Record, after: Record) -> None:
             )
 
 
-def regression(comparison: Comparison) -> float:
-    """The share by which the step is slower beyond doubt.
+def drift(comparison: Comparison) -> float:
+    """How much slower the machine was, going by the typical row of a step. Most rows are Lightning's own."""
+    if comparison.clock == CUDA:
+        return 1.0
+    then, now = _self_times(comparison.before), _self_times(comparison.after)
+    ratios = [now[path][0] / ms for path, (ms, _) in then.items() if ms and path in now and now[path][0]]
+    return min(_MOST_DRIFT, statistics.median(ratios)) if len(ratios) >= _LEAST_ROWS else 1.0
 
-    Other work on a machine makes some steps slow, but seldom the fastest ones. So a slowdown counts if
-    the mean shows it beyond its noise, or if both the median and the fastest tenth show it.
+
+def regression(comparison: Comparison) -> float:
+    """The share by which the step is slower, beyond its noise and the machine's drift.
+
+    A row may or may not follow the machine's speed (a wait does not), so only what lies outside both
+    counts. Gains offset losses, so that moving work between rows is no regression.
     """
-    step, old, new = comparison.step, comparison.before.percentiles, comparison.after.percentiles
-    by_mean = (step.ms - step.noise_ms) / comparison.before.step_ms
-    growth = [new[name] / old[name] - 1 for name in ("p10", "p50") if old.get(name) and name in new]
-    return max(by_mean, min(step.ms / comparison.before.step_ms, *growth) if growth else by_mean)
+    then, now = _self_times(comparison.before), _self_times(comparison.after)
+    low, high = sorted((1.0, drift(comparison)))
+    excess_ms = variance = 0.0
+    for path in {**then, **now}:
+        (before_ms, before_error), (after_ms, after_error) = then.get(path, (0, 0)), now.get(path, (0, 0))
+        excess_ms += max(0.0, after_ms - high * before_ms) - max(0.0, low * before_ms - after_ms)
+        variance += before_error**2 + after_error**2
+    by_rows = (excess_ms - _GATE_SIGMAS * math.sqrt(variance)) / comparison.before.step_ms / high
+    # A few very slow steps blur the means, but move neither the median nor the fastest tenth.
+    old, new = comparison.before.percentiles, comparison.after.percentiles
+    growth = [new[name] / old[name] / high - 1 for name in ("p10", "p50") if old.get(name) and name in new]
+    return max(by_rows, min(growth, default=by_rows))
+
+
+def _self_times(tree: Tree) -> dict[Path, tuple[float, float]]:
+    """Each row's self time and its standard error, in ms. The profiler's own is not the job's."""
+    return {
+        path: (tree.ms(row.self_ns), standard_error(ms(row.self_std_ns), tree.steps))
+        for path, row in zip(tree.paths, tree.rows, strict=True)
+        if row.kind != "profiler"
+    }
 
 
 def culprit(comparison: Comparison) -> Change | None:

@@ -90,12 +90,19 @@ def check(arguments: Namespace) -> int:
     before, after = _sides(arguments)
     comparison = comparing.compare(before, after)
     comparing.refuse_unlike(before, after)
-    limit, slower = arguments.max_regression, comparing.regression(comparison)
-    if slower <= limit:
+    limit = arguments.max_regression
+    if comparing.regression(comparison) <= limit:
         verdict = f"PASS: the step is not slower by more than {100 * limit:g}%, allowing for noise."
-        terminal.show([Line(verdict, "green"), step_line(comparison)])
+        lines = [Line(verdict, "green"), step_line(comparison)]
+        if (drift := comparing.drift(comparison)) > 1 + limit / 2:
+            lines.append(
+                Line(
+                    f"Most rows are {drift - 1:.0%} slower alike, as on a busier machine; that is not counted."
+                )
+            )
+        terminal.show(lines)
         return 0
-    lines = [Line(f"FAIL: the step is at least {slower:.1%} slower; the limit is {100 * limit:g}%.", "red")]
+    lines = [Line(f"FAIL: the step is slower by more than {100 * limit:g}%, allowing for noise.", "red")]
     if worst := comparing.culprit(comparison):
         figures = f"{number(worst.before_ms)} -> {number(worst.after_ms)} ms a step ({signed(worst.ms)})"
         lines.append(Line(f"Most of it is in {printable(worst.name)}: {figures}."))

@@ -1,5 +1,6 @@
 """Enters each finished step in the ledger, and what profiling it cost in the budget."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from .timeline import Cells, Timeline
 
 # A longer collection can outlast a hold, and be taken for a synchronization.
 _LONG_COLLECTION_NS = 2_000_000
+# The most that cache misses are taken to multiply the cost of a mark by.
+_COLDEST = 12
 
 
 @dataclass(slots=True)
@@ -43,20 +46,29 @@ class Books:
         self._gpu = gpu
         self._ops = ops
         self._own, self._gc, self._compile = (shape.child(shape.root, x) for x in (PROFILER, GC, COMPILE))
-        self._call_ns = _cost_of_a_call()
+        # An ordinary step's marks are too brief to time. They cost about what a sampled step's do, each,
+        # since most of either is cache misses.
+        self._hot_call_ns = _cost_of_a_call()
+        self._sampled_call_ns = math.inf
+        self._call_ns = self._hot_call_ns
 
     def new_epoch(self, epoch: int) -> None:
         self.ledger = Ledger(self.ledger.root, epoch)
         self.overhead_ns = 0.0
 
-    def _measure(self, cells: Cells) -> tuple[int, float]:
+    def _measure(self, cells: Cells, step: Step | None = None) -> tuple[int, float]:
         """The cells' duration, and what profiling them cost, which is spent here."""
         ns = calls = 0
         for cell in cells.values():
             ns += cell.self_ns
             calls += cell.calls
         own = cells.get(self._own)
-        cost = calls * self._call_ns + (own.self_ns if own else 0)
+        own_ns = own.self_ns if own else 0
+        detailed = step is not None and step.detailed
+        if step is not None and step.mode is Mode.HOST and step.booked == step.phase and calls:
+            self._sampled_call_ns = min(1.1 * self._sampled_call_ns, own_ns / calls)
+            self._call_ns = max(self._hot_call_ns, min(self._sampled_call_ns, _COLDEST * self._hot_call_ns))
+        cost = own_ns + calls * (self._hot_call_ns if detailed else self._call_ns)
         self._spend(cost)
         return ns, cost
 
@@ -84,7 +96,7 @@ class Books:
     ) -> float:
         """Returns what profiling the step cost."""
         ledger, phase = self.ledger, step.booked
-        ns, cost = self._measure(cells)
+        ns, cost = self._measure(cells, step)
         compiling = cells.get(self._compile)
         if compiling is not None:
             ledger.add_compilation(Compilation(phase, step.index, compiling.self_ns, recompiled))
@@ -132,7 +144,7 @@ def _held(step: Step) -> HeldStep | None:
 
 @cache
 def _cost_of_a_call() -> float:
-    """What marking one call costs on this machine. A step's marks are too brief to time one by one."""
+    """What marking one call costs on this machine, with warm caches."""
     timeline, label, calls = Timeline(time.perf_counter_ns, Shape()), Label("calibration", "region"), 50
     rounds = []
     for _ in range(5):

@@ -139,7 +139,12 @@ def _restore_module_call() -> None:
 def _engine_entry(run_engine: Callable[..., Any]) -> Callable[..., Any]:
     @passes_through
     def run_backward(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (token := _begin_backward(outputs, args, kwargs)) is None:
+        if is_dynamo_compiling():
+            return run_engine(outputs, *args, **kwargs)
+        # On an ordinary step of one process, Lightning's own action is all that a pass needs.
+        mine = board.by_thread.get(threading.get_ident())
+        is_marked = mine is not None and mine.backward_rows and not (mine.detail or mine.distributed)
+        if is_marked or (token := _begin_backward(outputs, args, kwargs)) is None:
             return run_engine(outputs, *args, **kwargs)
         try:
             return run_engine(outputs, *args, **kwargs)
@@ -265,13 +270,13 @@ def _on_compile_end(_: object = None) -> None:
     _pause_starts.compile = _pause(COMPILE, _pause_starts.compile, False)
 
 
-_compile_starts: list[Any] = []
+compile_listeners: list[Any] = []
 
 
 def listen_for_compilation() -> None:
     """Called before each step too, because `torch.compiler.reset()` drops the callbacks."""
-    global _compile_starts
-    if _on_compile_start not in _compile_starts:
-        _compile_starts, ends = torch_private.compile_callbacks()
-        _compile_starts.append(_on_compile_start)
+    global compile_listeners
+    if _on_compile_start not in compile_listeners:
+        compile_listeners, ends = torch_private.compile_callbacks()
+        compile_listeners.append(_on_compile_start)
         ends.append(_on_compile_end)

@@ -26,15 +26,15 @@ class Recorder:
         self.times_optimizers = times_optimizers
         # Whether the step emits NVTX ranges, so that annotations need not.
         self.tracing = False
+        # How many backward passes are running, and how many rows for one the adapter has open.
         self.backward_depth = 0
-        # Whether the adapter has opened the row for the next backward pass itself.
-        self.has_backward_row = False
+        self.backward_rows = 0
         # Set by what happens during a step, and cleared by the session.
         self.stepped = False
         self.recompiled = False
         self.broken = False
         self._faults = faults
-        self._distributed = distributed
+        self.distributed = distributed
         self._attributes_backward = torch_private.can_attribute_backward()
 
     def fail(self, error: Exception) -> None:
@@ -51,11 +51,11 @@ class Recorder:
     def begin_backward(self, outputs: Iterable[Any], *, partial_pass: bool) -> BackwardToken:
         timeline = self.timeline
         self.backward_depth += 1
-        outermost = self.backward_depth == 1
-        opens_row = outermost and not self.has_backward_row
+        outermost = self.backward_depth == 1 and not torch_private.in_backward()
+        opens_row = outermost and not self.backward_rows
         if opens_row:
             timeline.open(BACKWARD_PASS)
-        times_sync = outermost and self._distributed and not partial_pass
+        times_sync = outermost and self.distributed and not partial_pass
         detail = self.detail
         if (
             not (detail or times_sync)

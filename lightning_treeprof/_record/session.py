@@ -166,7 +166,8 @@ class Session:
         streak.left -= 1
         streak.ends.append((len(timeline.tape), now, self.recorder.stepped, samples))
         self.recorder.stepped = False
-        patches.listen_for_compilation()
+        if not patches.compile_listeners:
+            patches.listen_for_compilation()
         return True
 
     def _catch_up(self, tape: list[Any]) -> None:

@@ -45,7 +45,7 @@ class Switchboard:
         """The recorder of this thread, or of the backward pass that this autograd thread works for."""
         recorder = self.by_thread.get(get_ident())
         if recorder is None and self.running and torch_private.in_backward():
-            return next((r for r in reversed(self.running) if r.backward_depth), None)
+            return next((r for r in reversed(self.running) if r.backward_depth or r.backward_rows), None)
         return recorder
 
 

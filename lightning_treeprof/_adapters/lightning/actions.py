@@ -1,12 +1,15 @@
 """The context managers that `Profiler.profile` hands to Lightning, one kept for each action name.
 
-There is a class for each role, so that an action does no more on every step than its role needs.
+A real step evicts the profiler from the CPU's caches, and then each distinct function that it calls
+costs microseconds. So all roles share one `__enter__` and one `__exit__`.
 """
 
-from ..._record.nodes import Label
 from ..._record.torch_private import never_compiled
 from .loops import Loops
 from .names import Meaning, Role
+
+_PLAIN, _FETCH, _BATCH_START, _BATCH_END = Role.PLAIN, Role.FETCH, Role.BATCH_START, Role.BATCH_END
+_BACKWARD, _OPTIMIZER = Role.BACKWARD, Role.OPTIMIZER
 
 
 class Unmarked:
@@ -23,9 +26,9 @@ class Unmarked:
 
 
 class Action(Unmarked):
-    """Opens and closes its row, if it has one. Subclasses tell the loops where the Trainer is."""
+    """Opens and closes its row, if it has one, and tells the loops where the Trainer is."""
 
-    __slots__ = ("_label", "_role", "_loops", "_timeline")
+    __slots__ = ("_label", "_role", "_loops", "_timeline", "_depth")
 
     def __init__(self, name: str, meaning: Meaning, loops: Loops) -> None:
         self.name = name
@@ -33,137 +36,56 @@ class Action(Unmarked):
         self._role = meaning.role
         self._loops = loops
         self._timeline = loops.recorder.timeline
-
-    def _before(self) -> Label | None:
-        return self._label
-
-    def _after(self, failed: bool) -> None:
-        pass
+        # Manual optimization does not stop its optimizer action on an exception.
+        self._depth = int(meaning.label is not None and meaning.role is not _OPTIMIZER)
 
     @never_compiled
     def __enter__(self) -> str:
+        loops, role, label = self._loops, self._role, self._label
         try:
-            if (label := self._before()) is not None:
+            if role is _OPTIMIZER:
+                loops.recorder.stepped = True
+            elif role is _BACKWARD:
+                loops.recorder.backward_rows += 1
+            elif role is _PLAIN or role is _BATCH_END or loops.depth:
+                pass
+            elif role is _FETCH and not loops.has_fetched:
+                label = loops.first_fetch()
+            # With `dataloader_iter` the step hook does the fetching, so a step can start at its hooks.
+            elif role is _FETCH or (role is _BATCH_START and not loops.in_batch):
+                loops.next_step()
+            elif role is not _BATCH_START:
+                loops.before_outside(role)
+            loops.depth += self._depth
+            if label is not None:
                 self._timeline.open(label)
-            if self._label is not None:
-                self._loops.depth += 1
         except Exception as error:
-            self._loops.recorder.fail(error)
+            loops.recorder.fail(error)
         return self.name
 
     @never_compiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        loops, role = self._loops, self._role
         try:
             if self._label is not None:
-                self._loops.depth -= 1
                 self._timeline.close(self._label)
-            self._after(kind is not None)
+            loops.depth -= self._depth
+            if role is _BACKWARD:
+                loops.recorder.backward_rows -= 1
+            elif role is _PLAIN or role is _OPTIMIZER or role is _BATCH_START or loops.depth:
+                pass
+            elif role is _FETCH:
+                if not loops.in_batch:
+                    loops.loader_started()
+            elif role is not _BATCH_END:
+                loops.after_outside(role, failed=kind is not None)
+            elif kind is None:
+                loops.end_batch()
         except Exception as fault:
-            self._loops.recorder.fail(fault)
-
-
-class _Plain(Action):
-    """Most actions with a row are of this class, so it spares the calls that would do nothing."""
-
-    __slots__ = ()
-    _label: Label
-
-    @never_compiled
-    def __enter__(self) -> str:
-        try:
-            self._loops.depth += 1
-            self._timeline.open(self._label)
-        except Exception as error:
-            self._loops.recorder.fail(error)
-        return self.name
-
-    @never_compiled
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        try:
-            self._loops.depth -= 1
-            self._timeline.close(self._label)
-        except Exception as fault:
-            self._loops.recorder.fail(fault)
-
-
-class _Fetch(Action):
-    __slots__ = ()
-
-    def _before(self) -> Label | None:
-        return self._label if self._loops.depth else self._loops.fetch()
-
-    def _after(self, failed: bool) -> None:
-        if self._loops.starting_loader:
-            self._loops.loader_started()
-
-
-class _BatchStart(Action):
-    __slots__ = ()
-
-    def _before(self) -> Label | None:
-        # With `dataloader_iter`, the step hook does the fetching, and so the step starts here.
-        if not (self._loops.in_batch or self._loops.depth):
-            self._loops.next_step()
-        return self._label
-
-
-class _BatchEnd(Action):
-    __slots__ = ()
-
-    def _after(self, failed: bool) -> None:
-        if not (failed or self._loops.depth):
-            self._loops.end_batch()
-
-
-class _Backward(Action):
-    __slots__ = ()
-
-    def _before(self) -> Label | None:
-        self._loops.recorder.has_backward_row = True
-        return self._label
-
-    def _after(self, failed: bool) -> None:
-        self._loops.recorder.has_backward_row = False
-
-
-class _Optimizer(Action):
-    """Manual optimization does not stop this action on an exception, so it must not count as depth."""
-
-    __slots__ = ()
-
-    def _before(self) -> Label | None:
-        self._loops.recorder.stepped = True
-        self._loops.depth -= 1
-        return self._label
-
-    def _after(self, failed: bool) -> None:
-        self._loops.depth += 1
-
-
-class _Outside(Action):
-    __slots__ = ()
-
-    def _before(self) -> Label | None:
-        if not self._loops.depth:
-            self._loops.before_outside(self._role)
-        return self._label
-
-    def _after(self, failed: bool) -> None:
-        if not self._loops.depth:
-            self._loops.after_outside(self._role, failed=failed)
-
-
-_CLASSES = {
-    Role.PLAIN: _Plain,
-    Role.FETCH: _Fetch,
-    Role.BATCH_START: _BatchStart,
-    Role.BATCH_END: _BatchEnd,
-    Role.BACKWARD: _Backward,
-    Role.OPTIMIZER: _Optimizer,
-}
+            loops.recorder.fail(fault)
 
 
 def make_action(name: str, meaning: Meaning, loops: Loops) -> Unmarked:
-    if meaning.label is None and meaning.role is Role.PLAIN:
-        return Unmarked(name)
-    return _CLASSES.get(meaning.role, _Outside)(name, meaning, loops)
+    return (
+        Unmarked(name) if meaning.label is None and meaning.role is _PLAIN else Action(name, meaning, loops)
+    )

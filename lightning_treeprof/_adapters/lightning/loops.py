@@ -25,7 +25,6 @@ class Loops:
         self.recorder = session.recorder
         self.depth = 0
         self.in_batch = False
-        self.starting_loader = False
         # Of the running batch, and of the last that ended.
         self.samples: int | None = None
         self._samples_done: int | None = None
@@ -33,27 +32,25 @@ class Loops:
         self._session = session
         self._timeline = session.timeline
         self._trainer = trainer
+        self._has_windows = bool(session.schedule.windows)
         self._phase = "train"
         # Within the running loop over a loader.
         self._batches = 0
-        self._fetched = False
+        self.has_fetched = False
         self._length: float = 0
         self._epoch_begun = False
 
-    def fetch(self) -> Label:
-        """Returns the row for this fetch."""
-        if not self._fetched:
-            self._fetched = True
-            if self._session.step is None and self._count_workers():
-                # This fetch waits for the workers to start, and says nothing of the steady wait.
-                self._name_the_gap()
-                self.starting_loader = True
-                return LOADER_START
+    def first_fetch(self) -> Label:
+        """Returns the row for the first fetch of a loop over a loader."""
+        self.has_fetched = True
+        if self._session.step is None and self._count_workers():
+            # This fetch waits for the workers to start, and says nothing of the steady wait.
+            self._name_the_gap()
+            return LOADER_START
         self.next_step()
         return DATA_WAIT
 
     def loader_started(self) -> None:
-        self.starting_loader = False
         self._timeline.close(LOADER_START)
 
     def next_step(self) -> None:
@@ -72,8 +69,7 @@ class Loops:
     def end_batch(self) -> None:
         self.in_batch, self._samples_done, self.samples = False, self.samples, None
         self._batches += 1
-        schedule = self._session.schedule
-        if schedule.windows and schedule.stops_after(self._phase, self.recorder.stepped):
+        if self._has_windows and self._session.schedule.stops_after(self._phase, self.recorder.stepped):
             self._trainer.should_stop = True
 
     def _end_step(self) -> None:
@@ -91,13 +87,13 @@ class Loops:
         if role is Role.AFTER_LOADER_START:
             if self._count_workers():
                 self._name_the_gap()
-            self._batches, self._fetched = 0, False
+            self._batches, self.has_fetched = 0, False
         elif role is Role.EPOCH_START and self._epoch_begun:
             self._epoch_begun = False
             self._session.close_epoch(complete=True)
         elif role is Role.TRAIN_LOOP:
             self._epoch_begun = True
-            self._batches, self._fetched = 0, False
+            self._batches, self.has_fetched = 0, False
         if role in (Role.EPOCH_START, Role.TRAIN_LOOP):
             self._session.epoch = self._trainer.current_epoch
 

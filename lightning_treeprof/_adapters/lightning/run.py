@@ -35,7 +35,7 @@ class Run:
         self.final: Record | None = None
         self._trainer = trainer
         self._stage = stage
-        self._faults = faults
+        self.faults = faults
         ranks = find_ranks(stage, faults, trainer.global_rank, trainer.world_size)
         self.rank = ranks.rank
         self._publisher = Publisher(
@@ -47,7 +47,7 @@ class Run:
             options, stage, ranks, self._publisher, faults, catalog, lambda: trainer.strategy.root_device
         )
         self.session.epoch = trainer.current_epoch if stage == "fit" else 0
-        self._loops = Loops(self.session, trainer)
+        self.loops = Loops(self.session, trainer)
         self._watcher = _Watcher(self)
         # First, so that it hears of an exception even if another callback fails on hearing of it.
         trainer.callbacks = [self._watcher, *trainer.callbacks]
@@ -61,17 +61,11 @@ class Run:
             meaning = interpret(name, self._trainer, self._stage)
             if meaning.label is not None and meaning.label.kind == "region":
                 return region(meaning.label.name)  # The user's own: any name, from any thread.
-            made = make_action(name, meaning, self._loops)
+            made = make_action(name, meaning, self.loops)
         except Exception as error:
             self.session.abort(error)
         self.actions[name] = made
         return made
-
-    def count_samples(self, batch: object) -> None:
-        try:
-            self._loops.samples = _batch_size(batch)
-        except Exception as error:
-            self._faults.report("counting samples", error)
 
     def _step_axis(self) -> int:
         """The step at which `self.log` put this epoch's metrics."""
@@ -90,10 +84,10 @@ class Run:
         self._trainer.callbacks = [c for c in self._trainer.callbacks if c is not self._watcher]
         self.actions.clear()
         session = self.session
-        with self._faults.guard("ending the profile"):
+        with self.faults.guard("ending the profile"):
             try:
-                if not self._loops.closed:
-                    self._loops.leave_steps()
+                if not self.loops.closed:
+                    self.loops.leave_steps()
                     session.close_epoch(complete=complete)
             finally:
                 session.stop()
@@ -114,8 +108,11 @@ class _Watcher(Callback):
         return _Watcher, (None,)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
-        if self.run is not None:
-            self.run.count_samples(batch)
+        if (run := self.run) is not None:
+            try:
+                run.loops.samples = _batch_size(batch)
+            except Exception as error:
+                run.faults.report("counting samples", error)
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start  # type: ignore[assignment]
 

@@ -24,7 +24,11 @@ def _cases(options: argparse.Namespace) -> list[tuple[str, tuple[Any, ...]]]:
     names = options.workloads or (*on_gpu, *workloads.CPU_WORKLOADS)
     peers = options.peers or overhead.available_peers()
     cases = {
-        "overhead": [(name, peer, options.rounds, options.scale) for name in names for peer in peers],
+        "overhead": [
+            (name, peer, options.rounds, options.scale, options.max_seconds)
+            for name in names
+            for peer in peers
+        ],
         "accuracy": [(name,) for name in names if name in on_gpu and "compiled" not in name],
         "parts": [(name,) for name in parts.PARTS if name in (options.only or [name])],
         "reading": [(name,) for name in reading.PARTS if name in (options.only or [name])],
@@ -50,6 +54,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", help="names within parts and reading")
     parser.add_argument("--rounds", type=int, default=3, help="repeats of each overhead comparison")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the lengths of the overhead runs")
+    parser.add_argument("--max-seconds", type=float, default=3600, help="ends an overhead comparison early")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results.json"))
     options = parser.parse_args()
 

@@ -57,16 +57,24 @@ class Lane(L.Callback):
 
 
 def race(
-    job: workloads.Job, steps: int, epochs: int, arguments: Callable[[], dict[str, Any]]
+    job: workloads.Job,
+    steps: int,
+    epochs: int,
+    arguments: Callable[[], dict[str, Any]],
+    turns: int,
+    seconds: float,
 ) -> tuple[workloads.Fit, list[workloads.Fit]]:
-    """The profiled fit, and two plain ones that had every second turn between them."""
+    """The profiled fit, and two plain ones, of which one had a turn after every `turns` of its own."""
     profiled, *plain = lanes = [Lane(job) for _ in range(3)]
+    deadline = time.monotonic() + seconds
     session.perf_counter_ns = profiled.ns
     with ThreadPoolExecutor(len(lanes)) as pool:
         fits = [pool.submit(profiled.run, steps, epochs, arguments())]
         fits += [pool.submit(lane.run, steps, epochs + 1, {}) for lane in plain]
-        for lane in itertools.cycle([plain[0], profiled, plain[1], profiled]):
-            if any(each.done for each in lanes):
+        for lane in itertools.cycle([plain[0], *[profiled] * turns, plain[1], *[profiled] * turns]):
+            if any(each.done for each in lanes) or (
+                time.monotonic() > deadline and len(plain[1].job.starts) > TURN
+            ):
                 break
             lane.take_turn()
         for lane in lanes:

@@ -141,7 +141,7 @@ def _percent_over(ms: float, base_ms: float) -> float:
     return 100 * (ms / base_ms - 1)
 
 
-def measure(name: str, peer: str, rounds: int, scale: float) -> dict[str, Any]:
+def measure(name: str, peer: str, rounds: int, scale: float, seconds: float) -> dict[str, Any]:
     job = workloads.make(name)
     if not job.batch.is_cuda:
         torch.set_num_threads(1)
@@ -156,7 +156,9 @@ def measure(name: str, peer: str, rounds: int, scale: float) -> dict[str, Any]:
             plain = [[workloads.fit(job, steps // 2, epochs) for _ in range(2)] for _ in range(rounds)]
             profiled = [workloads.fit(job, steps, epochs, **arguments()) for _ in range(rounds)]
         else:
-            races = [lockstep.race(job, steps, epochs, arguments) for _ in range(rounds)]
+            # The large models' steps vary little, so their plain runs can be shorter.
+            turns = 1 if name.startswith(("small", "empty")) or peer not in _PLANS else 3
+            races = [lockstep.race(job, steps, epochs, arguments, turns, seconds) for _ in range(rounds)]
             profiled, plain = ([race[side] for race in races] for side in (0, 1))
     bases = [statistics.mean(run.step_ms for run in pair) for pair in plain]
     slowdowns = [_percent_over(run.step_ms, base) for run, base in zip(profiled, bases, strict=True)]

@@ -96,9 +96,7 @@ def check(arguments: Namespace) -> int:
         lines = [Line(verdict, "green"), step_line(comparison)]
         if (drift := comparing.drift(comparison)) > 1 + limit / 2:
             lines.append(
-                Line(
-                    f"Most rows are {drift - 1:.0%} slower alike, as on a busier machine; that is not counted."
-                )
+                Line(f"Most rows are {drift - 1:.0%} slower alike; that is put down to the machine.")
             )
         terminal.show(lines)
         return 0

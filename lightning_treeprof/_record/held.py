@@ -31,6 +31,7 @@ _LONGEST_DATA_HOLD_NS = 2_000_000  # a loader's wait varies too much to be worth
 _TRUST = 0.9  # the share of a gap's last GPU time that is counted on as lead
 _BLOCKED_NS = 50_000
 _NEGLIGIBLE_NS = 30_000
+_FASTEST_GHZ = 5.0
 _MAX_TICKS = 5_000
 _LAUNCH_NS = 3_000  # no kernel is launched in less
 _NO_KERNEL_NS = 700  # nor run
@@ -228,7 +229,9 @@ class HeldStep(Listener):
         if self._probes:
             calibration.read_probes(self._device, self._probes)
         if spins := self._spins[:4]:
-            calibration.cycles_per_ns = max(cycles / max(elapsed(a, b), 1.0) for a, b, cycles in spins)
+            rate = max(cycles / max(elapsed(a, b), 1.0) for a, b, cycles in spins)
+            # One bad reading must not turn the next hold into minutes.
+            calibration.cycles_per_ns = min(rate, _FASTEST_GHZ)
         del self._stretches[:]
         for gap in progress(self._gaps, "reading GPU events"):
             queue_ns = 0.0

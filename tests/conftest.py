@@ -65,7 +65,8 @@ def clock(monkeypatch):
     """Profilers made in the test read this clock, and planted delays move it without waiting."""
     import jobs
 
-    from lightning_treeprof._record import books, session
+    from lightning_treeprof._record import session
+    from lightning_treeprof._record.sums import books
 
     fake = jobs.FakeClock()
     monkeypatch.setattr(session, "perf_counter_ns", fake)
@@ -79,7 +80,7 @@ def trace(monkeypatch):
     """The NVTX and CUDA profiler calls, in order, as if under Nsight on a GPU."""
     import jobs
 
-    from lightning_treeprof._record import nvtx, tools
+    from lightning_treeprof._record.nsight import nvtx, tools
 
     calls = jobs.Trace()
     monkeypatch.setattr(nvtx, "_backend", lambda: (calls.push, calls.pop))

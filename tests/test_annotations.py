@@ -180,6 +180,18 @@ def test_an_annotated_loader_is_still_that_loader():
     assert (type(twin), twin.epoch) == (type(timed), 4)
 
 
+def test_an_annotated_iterable_dataset_is_still_one(prof):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return slowly(4)
+
+    assert [batch.tolist() for batch in DataLoader(tp.iter(Stream(), "rows"), batch_size=2)] == [
+        [0, 1],
+        [2, 3],
+    ]
+    assert self_ms(prof.report) == {"next(rows)": 4}
+
+
 def test_a_trainer_saves_the_state_of_an_annotated_iterable():
     class Batches:
         def __iter__(self):
@@ -235,7 +247,7 @@ def test_other_threads_have_their_own_roots(prof, clock):
 
 def test_sync_synchronizes_at_both_ends_and_only_when_profiling(monkeypatch):
     calls = []
-    monkeypatch.setattr("lightning_treeprof._record.devices.synchronize", lambda: calls.append("sync"))
+    monkeypatch.setattr("lightning_treeprof._record.gpu.devices.synchronize", lambda: calls.append("sync"))
     with tp.region("idle", sync=True):
         pass
     with tp.profile(), tp.region("timed", sync=True):

@@ -160,7 +160,7 @@ def test_a_graph_that_spans_cpu_and_gpu_keeps_nvtx_balanced(monkeypatch):
         depth[threading.get_ident()] = depth.get(threading.get_ident(), 0) + by
 
     monkeypatch.setattr(
-        "lightning_treeprof._record.nvtx._backend", lambda: (lambda *_: move(1), lambda: move(-1))
+        "lightning_treeprof._record.nsight.nvtx._backend", lambda: (lambda *_: move(1), lambda: move(-1))
     )
     model = nn.ModuleList([jobs.Block(), jobs.Block().cuda()])
     with tp.profile(model, use_cuda=True, nvtx=True) as prof:

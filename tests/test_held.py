@@ -9,7 +9,7 @@ from jobs import delay, rows
 from torch import nn
 
 import lightning_treeprof as tp
-from lightning_treeprof._record import devices
+from lightning_treeprof._record.gpu import devices
 
 EVENT_NS = 1_300
 
@@ -201,7 +201,7 @@ def test_ordinary_steps_make_no_call_to_the_device(gpu):
 
 
 def test_marks_past_the_cap_are_summed_in_place(gpu, monkeypatch):
-    monkeypatch.setattr("lightning_treeprof._record.held.MAX_MARKS", 16)
+    monkeypatch.setattr("lightning_treeprof._record.gpu.held.MAX_MARKS", 16)
     model = nn.Sequential(Layer(gpu, 0.1, 1))
     with tp.profile(model) as prof:
         for _ in range(100):

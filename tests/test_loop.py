@@ -129,7 +129,7 @@ def test_use_cuda_without_a_gpu_says_why_gpu_time_is_absent():
 
 
 def test_another_accelerator_gets_host_times_and_a_note(monkeypatch, clock):
-    monkeypatch.setattr("lightning_treeprof._record.devices.locate", lambda _: torch.device("mps"))
+    monkeypatch.setattr("lightning_treeprof._record.gpu.devices.locate", lambda _: torch.device("mps"))
     with tp.profile() as prof:
         train_step(Net(forward={0: 1}))
     assert self_ms(prof.report, tree="sampled") == {"Net/blocks/0": 1}

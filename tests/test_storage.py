@@ -112,6 +112,9 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(stored, make, cause):
 
 
 def test_limits_of_size(monkeypatch):
+    monkeypatch.setattr(codec, "MAX_PATH_NAMES", 20)
+    with pytest.raises(tp.ReportError, match="names in its paths; the limit is 20"):
+        tp.load(FIXTURE)
     monkeypatch.setattr(codec, "MAX_ROWS", 10)
     with pytest.raises(tp.ReportError, match=r"line 1: .* the limit is 10"):
         tp.load(FIXTURE)

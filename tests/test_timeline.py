@@ -11,9 +11,9 @@ from jobs import FakeClock
 import lightning_treeprof as tp
 from lightning_treeprof._output.report import Report
 from lightning_treeprof._record import nodes
-from lightning_treeprof._record.ledger import Ledger
 from lightning_treeprof._record.nodes import BACKWARD_PASS, GC, OPTIMIZER, Label, Shape
 from lightning_treeprof._record.sampling import Mode, Sampler
+from lightning_treeprof._record.sums.ledger import Ledger
 from lightning_treeprof._record.timeline import Timeline
 from lightning_treeprof._report import codec
 from lightning_treeprof._report.model import Record
@@ -140,7 +140,7 @@ def test_a_fixed_period():
 )
 def test_a_streak_adds_up_to_what_its_steps_would_one_by_one(orders, random):
     from lightning_treeprof._record import session
-    from lightning_treeprof._record.streak import Streak
+    from lightning_treeprof._record.sums.streak import Streak
 
     steps = [[(*mark, random.randrange(9)) for mark in random.choice(orders)] for _ in range(25)]
 

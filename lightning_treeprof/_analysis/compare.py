@@ -112,6 +112,8 @@ def regression(comparison: Comparison) -> float:
         excess_ms += max(0.0, after_ms - high * before_ms) - max(0.0, low * before_ms - after_ms)
         variance += before_error**2 + after_error**2
     by_rows = (excess_ms - _GATE_SIGMAS * math.sqrt(variance)) / comparison.before.step_ms / high
+    if comparison.clock == CUDA:
+        return by_rows  # The host runs ahead, so only the mean of its steps says anything.
     # A few very slow steps blur the means, but move neither the median nor the fastest tenth.
     old, new = comparison.before.percentiles, comparison.after.percentiles
     growth = [new[name] / old[name] / high - 1 for name in ("p10", "p50") if old.get(name) and name in new]

@@ -30,6 +30,12 @@ class _Proxy:
     def __init__(self, inner: Any, label: Label, sync: bool) -> None:
         object.__setattr__(self, "_treeprof", (inner, label, sync))
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that an IterableDataset, say, still passes for one. No proxy can pass for a built-in type."""
+        inner = type(self._treeprof[0])
+        return type(self) if inner.__module__ == "builtins" else inner
+
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_treeprof")[0], name)
 

@@ -3,8 +3,9 @@
 from threading import get_ident
 
 from .._faults import Faults
-from .._record import devices, nvtx
+from .._record.gpu import devices
 from .._record.nodes import Label
+from .._record.nsight import nvtx
 from .._record.switchboard import board
 from .._record.torch_private import never_compiled
 

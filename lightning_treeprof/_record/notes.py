@@ -20,6 +20,12 @@ def about(record: Record, options: Options, *, forced: int, overflowed: bool) ->
     if not torch_private.can_attribute_backward():
         yield "This torch does not let backward time be traced to modules."
     for tree in record.trees:
+        if (
+            tree.tree == "sampled"
+            and tree.phase == record.phase
+            and any(row.compiled and row.kind == "hook" for row in tree.rows)
+        ):
+            yield f"The {tree.phase} step is compiled as a whole; only an ops window shows inside it."
         if tree.tree != "sampled" or tree.phase not in STEP_PHASES or not tree.gpu_steps:
             continue
         if not tree.host_steps:

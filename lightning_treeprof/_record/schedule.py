@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from .._faults import Faults
 from .._windows import Capture, Ops, Window, repetition
-from . import tools
-from .ops import OpsRecorder
+from .nsight import tools
+from .ops.recorder import OpsRecorder
 
 
 class Schedule:

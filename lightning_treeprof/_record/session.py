@@ -16,18 +16,18 @@ from .._report.model import MAIN_PHASE, Record
 from .._windows import Capture, Ops
 from . import notes, patches
 from .backward import run_in_autograd_thread
-from .books import Books, Step
 from .catalog import Catalog
 from .detail import Detail
-from .gpu import GpuTiming
-from .ledger import Ledger
-from .nvtx import StepRanges
-from .ops import OpsRecorder
+from .gpu.timing import GpuTiming
+from .nsight.nvtx import StepRanges
+from .ops.recorder import OpsRecorder
 from .ranks import Ranks
 from .recorder import Recorder
 from .sampling import Sampler
 from .schedule import Schedule
-from .streak import Streak
+from .sums.books import Books, Step
+from .sums.ledger import Ledger
+from .sums.streak import Streak
 
 # Work between two steps that takes longer than this is not left to pass for part of the second.
 _BRIEF_NS = 500_000

@@ -3,8 +3,8 @@
 import threading
 
 from .._report.model import Tree
-from .ledger import one_step_tree
 from .nodes import Label, Node, Shape
+from .sums.ledger import one_step_tree
 from .timeline import Cells, Clock, cell_of
 
 

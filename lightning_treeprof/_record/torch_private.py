@@ -58,12 +58,16 @@ def is_recompilation(arguments: object) -> bool:
     return is_dynamo and not str(_find(arguments, "compile_id", "/0")).endswith("/0")
 
 
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
 def is_compiled(module: nn.Module) -> bool:
     members = vars(module)
     return (
         members.get("_compiled_call_impl") is not None
         or "_orig_mod" in children(module)
-        or hasattr(members.get("forward"), "_torchdynamo_orig_callable")
+        or is_compiled_function(members.get("forward"))
         or isinstance(module, torch.jit.ScriptModule)
     )
 

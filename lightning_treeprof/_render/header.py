@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .._analysis.gpu_waits import HOST, LAUNCHES, LOADER, gpu_waits
 from .._analysis.history import STEP
-from .._analysis.metrics import samples_per_s
+from .._analysis.metrics import is_gpu_bound, samples_per_s
 from .._analysis.rows import ms
 from .._report.model import PHASES, Record
 from .lines import WIDTH, Line, number, plural, printable, quantity, shorten
@@ -61,10 +61,12 @@ def gpu_lines(record: Record) -> Iterator[str]:
 
 
 def remarks(record: Record) -> Iterator[str]:
+    # A host that runs ahead of the GPU waits for it all at once, wherever it next synchronizes.
+    doubt = ", perhaps waiting for the GPU" if is_gpu_bound(record) else ""
     for slow in record.slow_steps[:3]:
         yield (
             f"Slow step: {slow.phase} step {slow.step} took {number(slow.ns / 1e6)} ms; "
-            f"{slow.row} took {number(slow.excess_ns / 1e6)} ms more than usual."
+            f"{slow.row} took {number(slow.excess_ns / 1e6)} ms more than usual{doubt}."
         )
     rows = [row for tree in record.trees if tree.tree == "steps" for row in tree.rows]
     pauses = [row for row in rows if row.kind == "gc"]

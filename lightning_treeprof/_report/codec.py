@@ -12,6 +12,7 @@ from .model import MAX_DEPTH, Record, Trace, Tree
 
 FORMAT = 1
 MAX_ROWS = 1_000_000
+MAX_PATH_NAMES = 50_000_000
 # How every line starts, which tells a torn record from a foreign line.
 PREFIX = '{"treeprof":'
 _MAX_NUMBER = 2**80
@@ -61,6 +62,8 @@ def _check_tree(tree: Tree) -> None:
         depths.append(depths[row.parent] + 1 if row.parent >= 0 else 0)
         if depths[-1] > MAX_DEPTH:
             raise ReportError(f"{where} is deeper than the limit of {MAX_DEPTH:,} levels")
+    if sum(depths) > MAX_PATH_NAMES:
+        raise ReportError(f"{where} has {sum(depths):,} names in its paths; the limit is {MAX_PATH_NAMES:,}")
 
 
 def _check_trace(trace: Trace) -> None:

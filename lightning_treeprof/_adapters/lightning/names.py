@@ -7,6 +7,7 @@ from typing import Any
 
 from ..._record.catalog import source_of, unwrap
 from ..._record.nodes import BACKWARD_PASS, OPTIMIZER, Label
+from ..._record.torch_private import is_compiled_function
 
 
 class Role(Enum):
@@ -121,7 +122,7 @@ def _callback_label(trainer: Any, state_key: str, hook: str) -> Label | None:
 def _strategy_label(trainer: Any, hook: str) -> Label | None:
     if hook in _STEP_HOOKS:
         model = unwrap(trainer.lightning_module)[0]
-        compiled = hasattr(vars(model).get(hook), "_torchdynamo_orig_callable")
+        compiled = is_compiled_function(vars(model).get(hook))
         return _described(hook, "hook", model, hook, porous=True, compiled=compiled)
     return Label("transfer", "transfer") if hook == "batch_to_device" else None
 

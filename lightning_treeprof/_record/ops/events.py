@@ -1,6 +1,5 @@
 """Turns torch's raw profiler events into nested operators, each with the row that ran it."""
 
-import os
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch.autograd import DeviceType  # type: ignore[attr-defined]
 
-from .._progress import progress
-from .._windows import Ops
-from .nodes import Node
-from .torch_private import is_python_call
+from ..._progress import progress
+from ..._windows import Ops
+from ..nodes import Node
+from ..torch_private import is_python_call
 
 MARK = "treeprof mark "
 
@@ -26,7 +25,7 @@ _HIDDEN = {
     "aten::_version",
 }
 _STACK_FRAMES = 8
-_PACKAGE = os.path.basename(os.path.dirname(os.path.dirname(__file__)))
+_PACKAGE = __name__.partition(".")[0]
 
 
 class Mark(NamedTuple):

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .._report.model import Counters, Gpu, Op, Row, Tree
-from .._windows import Ops
-from .nodes import Node, unique_name
-from .op_events import Call, Events
-from .tally import Blend, Tally
-from .timeline import NEVER, Cells
+from ..._report.model import Counters, Gpu, Op, Row, Tree
+from ..._windows import Ops
+from ..nodes import Node, unique_name
+from ..sums.tally import Blend, Tally
+from ..timeline import NEVER, Cells
+from .events import Call, Events
 
 _MAX_OP_ROWS = 200_000
 _OVERFLOW = Op("[overflow]", "main")

@@ -4,15 +4,16 @@ from typing import Any
 
 import torch
 
-from .._report.model import Trace, Tree
-from .._windows import Ops
-from . import tools, torch_private
-from .detail import Listener
-from .nodes import PROFILER, Node, Shape
-from .op_events import MARK, Mark, parse
-from .op_trace import make_trace
-from .op_tree import OpsTally
-from .timeline import Cells
+from ..._report.model import Trace, Tree
+from ..._windows import Ops
+from .. import torch_private
+from ..detail import Listener
+from ..nodes import PROFILER, Node, Shape
+from ..nsight import tools
+from ..timeline import Cells
+from .events import MARK, Mark, parse
+from .trace import make_trace
+from .tree import OpsTally
 
 
 class _Marks(Listener):

@@ -4,15 +4,16 @@ from collections.abc import Callable
 
 import torch
 
-from .._faults import Faults
-from . import devices, torch_private
-from .detail import Listener
+from ..._faults import Faults
+from .. import torch_private
+from ..detail import Listener
+from ..nodes import Node
+from ..sampling import Mode
+from ..sums.ledger import Ledger
+from ..timeline import Clock
+from . import devices
 from .habits import HeldClock, Rehearsal
 from .held import HeldStep
-from .ledger import Ledger
-from .nodes import Node
-from .sampling import Mode
-from .timeline import Clock
 
 _MEMORY_PERIOD_NS = 60_000_000_000
 

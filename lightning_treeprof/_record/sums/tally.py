@@ -3,8 +3,8 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 
-from .nodes import Node
-from .timeline import NEVER, Cell, Cells, cell_of
+from ..nodes import Node
+from ..timeline import NEVER, Cell, Cells, cell_of
 
 
 class Sum:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import torch_private
+from .. import torch_private
 
 
 class Device(ABC):

@@ -1,9 +1,9 @@
 """The timeline of an operator window, in the compact form that a report stores."""
 
-from .._report.model import Span, Trace
-from .nodes import Node
-from .nvtx import range_name
-from .op_events import Events
+from ..._report.model import Span, Trace
+from ..nodes import Node
+from ..nsight.nvtx import range_name
+from .events import Events
 
 MAX_SPANS = 300_000
 

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .._report.model import STEP_PHASES, Compilation, Gpu, Row, SlowStep, Tree
-from .held import Reading
-from .nodes import Node
+from ..._report.model import STEP_PHASES, Compilation, Gpu, Row, SlowStep, Tree
+from ..gpu.held import Reading
+from ..nodes import Node
+from ..timeline import Cells
 from .patterns import Pattern, TapedStep
 from .tally import Blend, Histogram, Tally, merge, walk
-from .timeline import Cells
 
 _SLOW_STEPS_KEPT = 3
 _SLOW_FACTOR = 3

@@ -5,10 +5,10 @@ and added up together when the streak ends, which makes each several times cheap
 from collections import defaultdict
 from typing import Any
 
+from ..sampling import Sampler
+from ..timeline import Timeline
 from .books import Books, Step
 from .patterns import Pattern, Patterns, TapedStep
-from .sampling import Sampler
-from .timeline import Timeline
 
 
 class Streak:

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from . import devices
+from ..gpu import devices
 
 HOW_TO_CAPTURE = (
     "Run the job under `nsys profile -t cuda,nvtx -c cudaProfilerApi --capture-range-end=repeat`, "

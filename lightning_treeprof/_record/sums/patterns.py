@@ -5,9 +5,9 @@ are worked out once for that order, and the times go through in columns.
 from collections.abc import Iterable, Sequence
 from operator import mul, sub
 
-from .nodes import Node, Shape
+from ..nodes import Node, Shape
+from ..timeline import Frame, Timeline, Token
 from .tally import Sum, Tally
-from .timeline import Frame, Timeline, Token
 
 _Column = Sequence[int]
 # A step's index, its times (start, marks, end), whether it stepped an optimizer, and its samples.

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from .._report.model import Compilation
-from .._windows import Ops, Window
-from .detail import Listener
-from .gpu import GpuTiming
-from .held import HeldStep
+from ..._report.model import Compilation
+from ..._windows import Ops, Window
+from ..detail import Listener
+from ..gpu.held import HeldStep
+from ..gpu.timing import GpuTiming
+from ..nodes import COMPILE, GC, PROFILER, Label, Shape
+from ..ops.recorder import OpsRecorder
+from ..sampling import Mode, Sampler
+from ..timeline import Cells, Timeline
 from .ledger import Ledger
-from .nodes import COMPILE, GC, PROFILER, Label, Shape
-from .ops import OpsRecorder
 from .patterns import Pattern, TapedStep
-from .sampling import Mode, Sampler
 from .tally import merge
-from .timeline import Cells, Timeline
 
 # A longer collection can outlast a hold, and be taken for a synchronization.
 _LONG_COLLECTION_NS = 2_000_000
@@ -46,11 +46,8 @@ class Books:
         self._gpu = gpu
         self._ops = ops
         self._own, self._gc, self._compile = (shape.child(shape.root, x) for x in (PROFILER, GC, COMPILE))
-        # An ordinary step's marks are too brief to time. They cost about what a sampled step's do, each,
-        # since most of either is cache misses.
         self._hot_call_ns = _cost_of_a_call()
         self._sampled_call_ns = math.inf
-        self._call_ns = self._hot_call_ns
 
     def new_epoch(self, epoch: int) -> None:
         self.ledger = Ledger(self.ledger.root, epoch)
@@ -67,10 +64,20 @@ class Books:
         detailed = step is not None and step.detailed
         if step is not None and step.mode is Mode.HOST and step.booked == step.phase and calls:
             self._sampled_call_ns = min(1.1 * self._sampled_call_ns, own_ns / calls)
-            self._call_ns = max(self._hot_call_ns, min(self._sampled_call_ns, _COLDEST * self._hot_call_ns))
-        cost = own_ns + calls * (self._hot_call_ns if detailed else self._call_ns)
+        cost = own_ns + (calls * self._hot_call_ns if detailed else self._cost_of_marks(calls, ns))
         self._spend(cost)
         return ns, cost
+
+    def _cost_of_marks(self, calls: int, ns: float) -> float:
+        """An ordinary step's marks are too brief to time, and most of their cost is cache misses.
+
+        In benchmarks a call costs half of what one does in a sampled step, which is timed, or all of
+        it where the host's work is launching kernels. A short step evicts little, and so costs less.
+        """
+        hot = self._hot_call_ns
+        sampled = 0 if self._sampled_call_ns == math.inf else self._sampled_call_ns
+        cold = min(sampled * (1 if self._gpu.name else 0.5), _COLDEST * hot)
+        return max(calls * hot, min(calls * cold, calls * 3 * hot + 0.01 * ns))
 
     def _spend(self, ns: float) -> None:
         self.overhead_ns += ns
@@ -81,7 +88,8 @@ class Books:
         self.ledger.add_between(cells)
 
     def add_alike(self, phase: str, pattern: Pattern, taped: Sequence[TapedStep]) -> None:
-        self._spend(len(taped) * pattern.calls * self._call_ns)
+        ns = sum(times[-1] - times[0] for _, times, _, _ in taped) / len(taped)
+        self._spend(len(taped) * self._cost_of_marks(pattern.calls, ns))
         self.ledger.add_alike(phase, pattern, taped)
 
     def drop_step(self, step: Step, cells: Cells) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from .nodes import Node
+from ..nodes import Node
 
 # A row, its host time, the GPU work that it queued, and whether it then synchronized.
 Stretch = tuple[Node, int, int, bool]

@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
-from .._progress import progress
-from .detail import MAX_MARKS, Listener
+from ..._progress import progress
+from ..detail import MAX_MARKS, Listener
+from ..nodes import Node
+from ..timeline import Cells, cell_of
+from ..torch_private import never_compiled
 from .habits import Habit, HeldClock
 from .idle import Stretch, explain_idle
-from .nodes import Node
-from .timeline import Cells, cell_of
-from .torch_private import never_compiled
 
 _UNKNOWN_NS = 3_000_000  # the host time assumed for a gap that was never seen
 _SAFETY = 1.3

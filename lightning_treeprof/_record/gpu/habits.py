@@ -4,10 +4,10 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from .detail import MAX_MARKS, Listener
+from ..detail import MAX_MARKS, Listener
+from ..nodes import Node
+from ..timeline import Clock
 from .devices import Device
-from .nodes import Node
-from .timeline import Clock
 
 _WATCH_FROM_NS = 400_000
 _SLOWDOWN_NS = 3_000_000

@@ -6,9 +6,9 @@ from functools import cache
 
 import torch
 
-from .detail import Listener
-from .nodes import Label, Node
-from .switchboard import board
+from ..detail import Listener
+from ..nodes import Label, Node
+from ..switchboard import board
 
 _DEFAULT_COLOR = 0xFF5B8DB8
 

@@ -1,0 +1,1 @@
+"""GPU time on sampled steps."""

@@ -1,0 +1,1 @@
+"""NVTX ranges, and the switch that NVIDIA's profilers obey."""

@@ -1,0 +1,1 @@
+"""Operator windows, through torch's profiler."""

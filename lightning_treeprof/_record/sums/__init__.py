@@ -1,0 +1,1 @@
+"""Where finished steps are added up."""

@@ -154,15 +154,23 @@ class Delayed(nn.Module):
 
 
 def planted() -> dict[str, Any]:
-    """Percent error of each planted delay, less what the same row reads with no delay in it."""
+    """Percent error of each planted delay: raw, and less what the same row reads with no delay."""
     delays = (0, 1, 5, 20)
     net = nn.Sequential(nn.Linear(4, 4), Delayed(0, 0), *(Delayed(ms, ms) for ms in delays))
     job = workloads.Job(net, lambda net, x: net(x).sum(), torch.ones(2, 4))
-    run = workloads.fit(job, 60, profiler=tp.TreeProfiler(every_n_steps=2))
+    times = []
+
+    class Stopwatch(L.Callback):
+        def on_train_end(self, *_: Any) -> None:
+            times.append(time.perf_counter())
+
+    job.prepare_data = lambda: times.append(time.perf_counter())  # The first hook of a run.
+    run = workloads.fit(job, 60, 1, tp.TreeProfiler(every_n_steps=2), [Stopwatch()])
+    wall_s = times[1] - times[0]
     rows = {
         (r["module"], r["direction"]): r["cpu_ms"] for r in run.reports[0].rows() if r["phase"] == "train"
     }
-    result: dict[str, Any] = {"wall_error_pct": 100 * (run.reports[0].wall_s / run.seconds - 1)}
+    result: dict[str, Any] = {"wall_error_pct": 100 * (run.reports[0].wall_s / wall_s - 1)}
     for direction in ("forward", "backward"):
         base, *times = (rows[f"net.{index}", direction] for index in range(2, 2 + len(delays)))
         result[f"{direction}_pct"] = [

@@ -93,6 +93,7 @@ def with_rows(*table):
         (lambda: b"epoch,loss", "not a line of JSON"),
         (lambda: b"\x89PNG\x00\xff", "not a line of JSON"),
         (lambda: LINES[1][:200] + b"\n" + LINES[1], "not a line of JSON"),
+        (lambda: LINES[1] + b",", "Extra data"),
         (lambda: b'{"loss": 1}', "not a treeprof record"),
         (lambda: b"[" * 200_000, "nested too deeply"),
         (lambda: changed(treeprof=2), "format 2 is newer"),

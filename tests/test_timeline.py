@@ -120,8 +120,8 @@ def test_floors_beat_the_budget():
     sampler = Sampler(1e-9, None)
     assert run_sampler(sampler, 100, 20, 5, can_hold=True) == {1: Mode.HOST, 2: Mode.HELD, 3: Mode.HELD}
     sampler.new_epoch(2 * 10**9)
-    assert run_sampler(sampler, 100, 20, 5, can_hold=True) == {1: Mode.HELD}
-    assert sampler.forced == 1
+    assert run_sampler(sampler, 100, 20, 5, can_hold=True) == {1: Mode.HOST, 2: Mode.HELD}
+    assert sampler.forced == 2
     sampler.new_epoch(10**8)
     assert run_sampler(sampler, 30, 20, 5) == {}
     sampler.new_epoch(6 * 10**8)

@@ -96,10 +96,6 @@ class Sampler:
         is_slower = lane.slower_steps >= _SLOWER_STEPS
         return self._last_epoch_ns >= _LONG_EPOCH_NS or self._epoch_ns >= _NEARLY_LONG_NS or is_slower
 
-    def _can_afford(self, lane: _Lane) -> bool:
-        ahead_ns = max(0, self._last_epoch_ns - self._epoch_ns)
-        return not self._is_owed(lane) or self._budget * ahead_ns >= 2 * sum(lane.costs.values())
-
     def _rate(self, lane: _Lane) -> float:
         cost = sum(lane.costs.values())
         if not cost or not self._elapsed_ns:
@@ -111,7 +107,7 @@ class Sampler:
         return max(0.0, spare) / self._elapsed_ns * lane.step_ns / cost * solvency
 
     def mode(self, *, can_hold: bool, last: bool, alone: bool) -> Mode:
-        """How to take the wanted sample. On a GPU, a host step goes first and shows how long to hold."""
+        """How to take the wanted sample. On a GPU it is two steps, since holding distorts host times."""
         lane = self._lane
         if not can_hold or self._phase not in STEP_PHASES:
             lane.due = [Mode.HOST]
@@ -120,9 +116,7 @@ class Sampler:
         elif self._period is not None:
             lane.due = [Mode.HELD if lane.taken % 2 else Mode.HOST]
         elif not lane.due:
-            # A floor asks for one sample, so one that the budget cannot pay for is not made two.
-            is_single = 0 < lane.taken < _FIRST_SAMPLES or (lane.taken and not self._can_afford(lane))
-            lane.due = [Mode.HELD] if is_single else [Mode.HOST, Mode.HELD]
+            lane.due = [Mode.HELD] if 0 < lane.taken < _FIRST_SAMPLES else [Mode.HOST, Mode.HELD]
         if last and self._period is None:
             del lane.due[:-1]
         return lane.due[0]

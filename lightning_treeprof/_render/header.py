@@ -53,7 +53,8 @@ def gpu_lines(record: Record) -> Iterator[str]:
         return
     yield f"GPU {100 * waits.busy:.0f}% busy ({number(waits.busy_ms)} ms a step, {record.device})"
     for wait in waits.waits[:2] if waits.busy <= 0.95 else ():
-        yield f"  idle about {number(wait.ms)} ms for {_CAUSES[wait.cause]}, most in {wait.row}"
+        start = f"  idle about {number(wait.ms)} ms for {_CAUSES[wait.cause]}, most in "
+        yield start + shorten(wait.row, WIDTH - len(start))
     if waits.sync_rows and waits.sync_ms >= 0.03 * waits.busy_ms / (waits.busy or 1):
         more = f" and {len(waits.sync_rows) - 1} more" if len(waits.sync_rows) > 1 else ""
         where = waits.sync_rows[0] + more

@@ -11,6 +11,8 @@ from . import tables
 from .header import header_lines, remarks
 from .lines import WIDTH, Line, number, plural, printable, short_source, table, width
 
+_TITLE_ROOM = 60
+
 
 def report_lines(record: Record, view: View | None = None) -> list[Line]:
     if not record.trees:
@@ -53,10 +55,12 @@ def wrapped(text: str, style: str = "") -> list[Line]:
     return [Line(part, style) for part in parts]
 
 
-def finding_title(finding: dict[str, Any]) -> str:
+def finding_title(finding: dict[str, Any], room: int = WIDTH) -> str:
+    """The name, with as much of the class and source line as there is room for."""
     source = finding["source"] and short_source(finding["source"])
-    about = [None if finding["kind"] == "callback" else finding["class_name"], source]
-    return str(finding["name"]) + (f" ({', '.join(filter(None, about))})" if any(about) else "")
+    about = list(filter(None, [None if finding["kind"] == "callback" else finding["class_name"], source]))
+    titles = (f"{finding['name']} ({', '.join(about[first:])})" for first in range(len(about)))
+    return next((title for title in titles if width(title) <= room), str(finding["name"]))
 
 
 def _findings(findings: list[dict[str, Any]]) -> list[Line]:
@@ -65,12 +69,12 @@ def _findings(findings: list[dict[str, Any]]) -> list[Line]:
     clock = "self CUDA time" if findings[0]["clock"] == "cuda" else "self time"
     body = [
         (
-            [f"{rank} {finding_title(f)}", number(f["ms"]), f"{f['pct']:.0f}"],
+            [f"{rank} {finding_title(f, _TITLE_ROOM)}", number(f["ms"]), f"{f['pct']:.0f}"],
             "yellow" * (f["stands_out"] or f["changed"]),
         )
         for rank, f in enumerate(findings, 1)
     ]
-    heading, *rows = table([f"Look here ({clock})", "ms/step", "%"], body, room=72)
+    heading, *rows = table([f"Look here ({clock})", "ms/step", "%"], body, room=_TITLE_ROOM + 16)
     lines = [heading]
     for line, finding in zip(rows, findings, strict=True):
         evidence = list(finding["evidence"])  # The most telling comes first.

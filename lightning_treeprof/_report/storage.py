@@ -97,11 +97,7 @@ def read_records(path: str) -> Iterator[Record]:
                 continue  # On a full disk the mark can be torn too.
             cause = "nested too deeply" if isinstance(error, RecursionError) else str(error)
             failure = ReportError(f"{path}, line {number}: not a line of JSON ({cause}): {line[:40]!r}")
-            if (
-                torn
-                or isinstance(error, RecursionError)
-                or not PREFIX.encode().startswith(line[: len(PREFIX)])
-            ):
+            if torn or not _looks_cut_short(line, error):
                 raise (torn[1] if torn else failure) from None
             torn = number, failure
             continue
@@ -117,6 +113,11 @@ def read_records(path: str) -> Iterator[Record]:
                 raise ReportError(f"{path}, line {number}: {error}") from None
     if torn:
         _skip_torn(path, torn[0])
+
+
+def _looks_cut_short(line: bytes, error: Exception) -> bool:
+    is_whole = isinstance(error, RecursionError) or getattr(error, "msg", "") == "Extra data"
+    return not is_whole and PREFIX.encode().startswith(line[: len(PREFIX)])
 
 
 def _skip_torn(path: str, number: int) -> None:

@@ -317,3 +317,58 @@ def test_bad_options_name_the_option_and_the_value(make, option, value, error):
         make(**{option: value})
     assert f"{option} must be" in str(raised.value)
     assert repr(value) in str(raised.value)
+
+
+def test_a_hook_that_skips_the_rest_of_the_epoch(clock):
+    class Skipping(Job):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 5 else None
+
+    _, report = fit(Skipping(), loader(ms=2), options={}, max_epochs=2)
+    assert (rows(report)[""]["steps"], self_ms(report, "between")) == (5, {"data wait": 2})
+
+
+def test_combined_loaders_and_a_datamodule(clock):
+    class Both(L.LightningDataModule):
+        def train_dataloader(self):
+            delay(7)
+            return {"a": loader(ms=1), "b": tp.iter(loader(ms=2), "b")}
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            delay(3)
+            return batch["a"] + batch["b"]
+
+    trainer(tp.TreeProfiler()).fit(Job(), Both())
+    (report,) = load(".")
+    assert self_ms(report) == {
+        "data wait": 1,
+        "data wait/next(b)": 2,
+        "transfer/Both.on_after_batch_transfer": 3,
+    }
+    assert self_ms(report, "between") == {"Both.train_dataloader": 7}
+
+
+def test_a_long_run_with_validation_in_mid_epoch_and_a_second_trainer_in_a_hook(clock):
+    class Evaluator(L.Callback):
+        def on_train_batch_end(self, outer, module, outputs, batch, index):
+            if index == 150:
+                trainer(tp.TreeProfiler("inner")).test(Job(forward={0: 5}), loader(4), verbose=False)
+
+    options = {"every_n_steps": 100, "warmup_steps": 0}
+    report, inner = fit(
+        Job(forward={1: 2}),
+        loader(400, ms=1),
+        loader(30, ms=3),
+        options,
+        callbacks=[Evaluator()],
+        val_check_interval=130,
+    )
+    assert (rows(report)[""]["steps"], rows(report, "val")[""]["steps"]) == (400, 90)
+    assert self_ms(report) == {
+        "data wait": 1,
+        "training_step": 2,
+        "callbacks/Evaluator.on_train_batch_end": 0.05,
+    }
+    assert self_ms(report, "val") == {"data wait": 3, "validation_step": 2}
+    assert self_ms(inner, "test", "sampled") == {"test_step/blocks/0": 5}
+    assert "Slow step: train step 150" in str(report)

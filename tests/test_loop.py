@@ -201,3 +201,26 @@ def test_slow_post_processing_shows_a_bar(monkeypatch, capsys):
     with tp.profile(ops=True):
         train_step(Net())
     assert "treeprof: reading operators" in capsys.readouterr().err
+
+
+def test_reading_and_coroutines_in_the_middle_of_a_streak(clock, monkeypatch):
+    import asyncio
+
+    monkeypatch.setattr("lightning_treeprof._record.timeline._LONGEST_TAPE", 50)
+
+    @tp.func
+    async def work():
+        await asyncio.sleep(0)
+        delay(2)
+
+    with tp.profile(every_n_steps=1_000, warmup_steps=0) as prof:
+        for step in range(60):
+            with tp.region("each"):
+                delay(1)
+                if step == 20:
+                    assert rows(prof.report)[""]["steps"] == 20
+            if step % 30 == 29:
+                asyncio.run(work())
+            prof.step()
+    assert self_ms(prof.report) == {"each": 1, "work()": round(4 / 60, 6)}
+    assert (rows(prof.report)[""]["steps"], rows(prof.report)["each"]["calls"]) == (60, 60)

@@ -11,7 +11,7 @@ from torch import nn
 
 import lightning_treeprof as tp
 
-SLOW_MS = 60
+SLOW_MS = 100
 
 
 class Job(jobs.Job):

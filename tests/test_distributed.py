@@ -43,16 +43,17 @@ def test_ddp_names_the_rank_with_a_slow_dataset():
     assert jobs.Path("lightning_logs/version_0/treeprof/fit-rank0.txt").read_text().count("Straggler") == 2
     scalars = events("lightning_logs/version_0")
     assert [(e.step, e.value) for e in scalars.Scalars("treeprof/ranks/straggler")] == [(9, 2), (19, 2)]
-    assert scalars.Scalars("treeprof/ranks/data_max_ms")[0].value >= 60
+    assert scalars.Scalars("treeprof/ranks/data_max_ms")[0].value >= 100
     seen = [torch.load(f"seen{rank}.pt")[0] for rank in range(3)]
     assert len({value for part in seen for value in part[:20]}) == 60, "tp.iter must not hide the loader"
 
 
 def test_ddp_spawn_names_the_rank_with_a_slow_module():
     launch("ddp_spawn", 2, "module")
-    first, second = by_rank(load("."), 1)
-    assert "Straggler: rank 1, in blocks.2 forward" in str(first)
-    assert rows(second, tree="sampled")["training_step/blocks/2"]["self_cpu_ms"] >= 60
+    reports = load(".")
+    for epoch in (0, 1):
+        assert "Straggler: rank 1, in blocks.2 forward" in str(by_rank(reports, epoch)[0])
+    assert rows(by_rank(reports, 0)[1], tree="sampled")["training_step/blocks/2"]["self_cpu_ms"] >= 100
 
 
 def test_torchrun_and_exit_after_stop_all_ranks():

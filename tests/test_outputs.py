@@ -133,8 +133,9 @@ def test_one_profiler_follows_each_trainers_folder():
         assert profiler.summary().startswith(str(load(name)[0]))
 
 
-def test_the_text_fits_a_screen():
-    (_, report) = fit(Job(blocks=40), val=loader(2), max_epochs=2, enable_checkpointing=True)
+def test_the_text_fits_a_screen(clock):
+    model = Job(blocks=40, forward={index: 1 + index**2 / 50 for index in range(40)})
+    (_, report) = fit(model, val=loader(2), max_epochs=2, enable_checkpointing=True)
     lines = str(report).splitlines()
     assert max(map(len, lines)) <= 100
-    assert len(lines) <= 65
+    assert len(lines) <= 45

@@ -124,6 +124,15 @@ def test_a_failure_inside_a_window_closes_it(trace):
     assert trace.outline() == window(2, 3)
 
 
+def test_a_window_that_outlasts_the_run_closes_before_teardown(trace):
+    class Noting(Job):
+        def on_fit_end(self):
+            trace.note("fit ends")
+
+    fit(Noting(), options={"capture": tp.Capture(6, 100)})
+    assert trace.calls[-2:] == ["stop", "fit ends"]
+
+
 def test_an_unreached_window_warns_once(trace):
     with pytest.warns(tp.TreeProfWarning, match=r"Capture\(50, 60\) was never reached.* 16 train") as caught:
         fit(options={"capture": tp.Capture(50, 60)}, max_epochs=2)

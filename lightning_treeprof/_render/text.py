@@ -11,7 +11,7 @@ from . import tables
 from .header import header_lines, remarks
 from .lines import WIDTH, Line, number, plural, printable, short_source, table, width
 
-_TITLE_ROOM = 60
+_TITLE_ROOM = 58
 
 
 def report_lines(record: Record, view: View | None = None) -> list[Line]:

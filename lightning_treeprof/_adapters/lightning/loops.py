@@ -101,6 +101,7 @@ class Loops:
         self.leave_steps()
         if role is Role.RUN_END and not failed:
             self.closed = True
+            self._session.schedule.close()  # Before the Trainer moves the model off its device.
             self._session.close_epoch(complete=True)
         # Lightning starts loaders in gaps that have no action; this is where such a gap begins.
         self._timeline.advance(self._timeline.clock())

@@ -33,6 +33,10 @@ class Cost:
         return self.tree.rows[self.index]
 
     @property
+    def is_loader(self) -> bool:
+        return self.row.kind == "data" or self.row.name.startswith("next(")
+
+    @property
     def error_ms(self) -> float:
         return standard_error(self.std_ms, self.steps)
 

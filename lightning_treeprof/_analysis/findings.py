@@ -72,13 +72,9 @@ def findings_of(record: Record) -> list[dict[str, Any]]:
     return findings
 
 
-def _is_loader(cost: Cost) -> bool:
-    return cost.row.kind == "data" or cost.row.name.startswith("next(")
-
-
 def _is_hidden_by_gpu(cost: Cost) -> bool:
     """A loader that the GPU has enough queued work to cover costs nothing."""
-    return _is_loader(cost) and cost.idle_ms is not None and cost.idle_ms < 0.2 * cost.ms
+    return cost.is_loader and cost.idle_ms is not None and cost.idle_ms < 0.2 * cost.ms
 
 
 def _siblings_ms(cost: Cost, found: dict[str, Cost]) -> float | None:
@@ -139,7 +135,7 @@ def _evidence(record: Record, cost: Cost, finding: dict[str, Any]) -> Iterator[s
         yield "compiled"
     if cost.syncs >= 0.5 and row.kind != "transfer":
         yield "waits for the GPU"
-    if _is_loader(cost) and cost.idle_ms is not None and cost.idle_ms < 0.8 * cost.ms:
+    if cost.is_loader and cost.idle_ms is not None and cost.idle_ms < 0.8 * cost.ms:
         yield "partly hidden by GPU work"
     if cost.tree.epoch != record.epoch:
         yield f"in epoch {cost.tree.epoch}"

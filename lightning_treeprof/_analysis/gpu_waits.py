@@ -58,7 +58,7 @@ def gpu_waits(record: Record) -> GpuWaits | None:
 
 def _cause(cost: Cost) -> str:
     row = cost.row
-    if row.kind == "data" or row.name.startswith("next("):
+    if cost.is_loader:
         return LOADER
     # A launch takes microseconds; a call that keeps the host for milliseconds is doing something else.
     is_brief = cost.ms * cost.tree.steps < 2 * max(1, row.calls) or row.compiled or row.kind == "optimizer"

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from .._report.model import Earlier, Record, Tree
+from .._report.model import Earlier, Record
 from .costs import CPU, CUDA, costs_of, ranked
 from .rows import module_tree, ms
 
@@ -13,17 +13,16 @@ _ROWS_KEPT = 30
 class History:
     def __init__(self) -> None:
         self._previous: Record | None = None
-        self._latest: Tree | None = None
 
     def complete(self, record: Record) -> Record:
-        if self._latest is not None and record.find(record.phase, "sampled") is None:
-            record = dataclasses.replace(record, latest=self._latest)
         previous = self._previous
+        latest = module_tree(previous) if previous else None
+        if latest is not None and record.find(record.phase, "sampled") is None:
+            record = dataclasses.replace(record, latest=latest)
         steps = previous.find(record.phase, "steps") if previous else None
         if previous is None or steps is None:
             return record
         earlier = [Earlier(STEP, CPU, previous.epoch, steps.steps, steps.step_ms, ms(steps.rows[0].std_ns))]
-        had_modules = module_tree(previous)
         for clock in (CPU, CUDA):
             before = costs_of(previous, clock)
             for cost in ranked(costs_of(record, clock))[:_ROWS_KEPT] if before else ():
@@ -31,7 +30,7 @@ class History:
                     earlier.append(
                         Earlier(cost.name, clock, then.tree.epoch, then.steps, then.ms, then.std_ms)
                     )
-                elif cost.tree.tree == "steps" or had_modules:
+                elif cost.tree.tree == "steps" or latest is not None:
                     earlier.append(Earlier(cost.name, clock, previous.epoch, steps.steps, 0.0, None))
         completed = dataclasses.replace(record, earlier=tuple(earlier))
         completed.memo.update(record.memo)
@@ -40,4 +39,3 @@ class History:
     def remember(self, record: Record) -> None:
         if record.find(record.phase, "steps") and record.phase != "warmup":
             self._previous = record
-            self._latest = module_tree(record)

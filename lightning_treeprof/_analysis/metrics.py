@@ -1,13 +1,12 @@
 """The headline figures of a record."""
 
-from .._report.model import Record, Tree
+from .._report.model import STEP_HOOKS, Record, Tree
 from .rows import module_tree
 
 # Above this share, the GPU sets the pace and the host's waits are for it.
 GPU_BOUND = 0.8
 
 PARTS = ("data", "forward", "backward", "optimizer", "callbacks", "comm")
-STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 _PART_OF_KIND = {
     "data": "data",
     "backward": "backward",

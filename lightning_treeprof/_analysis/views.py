@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from .._report.model import Row, Tree
-from .metrics import STEP_HOOKS
+from .._report.model import STEP_HOOKS, Row, Tree
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 STEP_PHASES = ("train", "val", "test", "predict")
 PHASES = (*STEP_PHASES, "warmup", "sanity", "probed", "between")
 MAIN_PHASE = {"fit": "train", "loop": "train", "validate": "val", "test": "test", "predict": "predict"}
+STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 
 MAX_DEPTH = 2_000
 

@@ -8,6 +8,7 @@ from typing import Any
 from ..._record.catalog import source_of, unwrap
 from ..._record.nodes import BACKWARD_PASS, OPTIMIZER, Label
 from ..._record.torch_private import is_compiled_function
+from ..._report.model import STEP_HOOKS
 
 
 class Role(Enum):
@@ -41,7 +42,6 @@ _OUTSIDE = re.compile(
     r"on_(train|validation|test|predict|sanity_check|fit)_(start|end|epoch_start|epoch_end|model_\w+)"
     r"|\w+_dataloader|setup|teardown|on_exception"
 )
-_STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 _STAGE_END = {"fit": "on_train_end", "validate": "on_validation_end", "test": "on_test_end"}
 # Lightning's defaults of these do real work, or hold the user's.
 _WORKING_DEFAULTS = ("optimizer_zero_grad", "lr_scheduler_step", "on_validation_model_zero_grad")
@@ -120,7 +120,7 @@ def _callback_label(trainer: Any, state_key: str, hook: str) -> Label | None:
 
 
 def _strategy_label(trainer: Any, hook: str) -> Label | None:
-    if hook in _STEP_HOOKS:
+    if hook in STEP_HOOKS:
         model = unwrap(trainer.lightning_module)[0]
         compiled = is_compiled_function(vars(model).get(hook))
         return _described(hook, "hook", model, hook, porous=True, compiled=compiled)

@@ -1,8 +1,12 @@
 """Runs each measurement in a process of its own, prints the figures, and saves them as JSON."""
 
 import argparse
+import contextlib
+import importlib
+import io
 import json
 import multiprocessing
+import os
 import platform
 import sys
 import traceback
@@ -10,30 +14,33 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from . import worker
+# The measurements are forked from here, so asking whether there is a GPU must not open it.
+os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", TREEPROF_STRICT="1")
+
+import torch
+
+from . import overhead, parts, reading, workloads
 
 SUITES = ("overhead", "accuracy", "parts", "reading")
 
 
 def _cases(options: argparse.Namespace) -> list[tuple[str, tuple[Any, ...]]]:
-    import torch
-
-    from . import overhead, parts, reading, workloads
-
     on_gpu = workloads.GPU_WORKLOADS if torch.cuda.device_count() else ()
     names = options.workloads or (*on_gpu, *workloads.CPU_WORKLOADS)
     peers = options.peers or overhead.available_peers()
+    a_round = [(name, peer, options.scale, options.max_seconds) for name in names for peer in peers]
     cases = {
-        "overhead": [
-            (name, peer, options.rounds, options.scale, options.max_seconds)
-            for name in names
-            for peer in peers
-        ],
+        "overhead": a_round * options.rounds,
         "accuracy": [(name,) for name in names if name in on_gpu and "compiled" not in name],
         "parts": [(name,) for name in parts.PARTS if name in (options.only or [name])],
         "reading": [(name,) for name in reading.PARTS if name in (options.only or [name])],
     }
     return [(suite, arguments) for suite in options.suites for arguments in cases[suite]]
+
+
+def _measure(suite: str, arguments: tuple[Any, ...]) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return importlib.import_module(f"benchmarks.{suite}").measure(*arguments)
 
 
 def _brief(value: Any) -> Any:
@@ -44,36 +51,43 @@ def _brief(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
-    parser.add_argument(
-        "--workloads", nargs="+", help="for overhead and accuracy; by default, all that can run"
+    add = parser.add_argument
+    add("--suites", nargs="+", choices=SUITES, default=SUITES)
+    add(
+        "--workloads",
+        nargs="+",
+        choices=(*workloads.GPU_WORKLOADS, *workloads.CPU_WORKLOADS),
+        help="for overhead and accuracy; by default, all that can run",
     )
-    parser.add_argument("--peers", nargs="+", help="for overhead; by default, all that are installed")
-    parser.add_argument("--only", nargs="+", help="names within parts and reading")
-    parser.add_argument("--rounds", type=int, default=3, help="repeats of each overhead comparison")
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the lengths of the overhead runs")
-    parser.add_argument("--max-seconds", type=float, default=3600, help="ends an overhead comparison early")
-    parser.add_argument("--output", type=Path, default=Path("benchmark-results.json"))
-    options = parser.parse_args()
+    add("--peers", nargs="+", choices=overhead.available_peers(), help="for overhead; by default, all")
+    add("--only", nargs="+", choices=(*parts.PARTS, *reading.PARTS), help="names within parts and reading")
+    add("--rounds", type=int, default=3, help="repeats of each overhead comparison")
+    add("--scale", type=float, default=1, help="multiplies the lengths of the overhead runs")
+    add("--max-seconds", type=float, default=3600, help="ends an overhead comparison early")
+    add("--output", type=Path, default=Path("benchmark-results.json"))
+    return parser
 
-    import torch
 
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.workloads"])
+def main() -> int:
+    options = _parser().parse_args()
+    cases = _cases(options)
+    workloads.import_libraries({arguments[0] for _, arguments in cases})
+    # Each measurement's name has a list of results, one for each round.
     results: dict[str, Any] = {"python": platform.python_version(), "torch": torch.__version__}
     failed = False
-    for suite, arguments in _cases(options):
-        name = "/".join([suite, *map(str, arguments[:2])])
+    for suite, arguments in cases:
+        name = "/".join([suite, *arguments[:2]])
         try:
-            with ProcessPoolExecutor(1, context) as pool:
-                results[name] = pool.submit(worker.call, suite, arguments).result()
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+                result = pool.submit(_measure, suite, arguments).result()
         except Exception:
             traceback.print_exc()
             failed = True
             continue
-        print(name, json.dumps(_brief(results[name])), flush=True)
+        results.setdefault(name, []).append(result)
+        print(name, json.dumps(_brief(result)), flush=True)
         options.output.write_text(json.dumps(results))
     return int(failed)
 

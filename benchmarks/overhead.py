@@ -3,8 +3,6 @@
 import functools
 import gc
 import importlib.util
-import itertools
-import operator
 import os
 import statistics
 import subprocess
@@ -17,14 +15,16 @@ from lightning.pytorch import profilers
 
 import lightning_treeprof as tp
 
-from . import lockstep, workloads
+from . import breakdown, lockstep, workloads
 
 # Steps an epoch, and epochs.
 _PLANS = {"treeprof": (500, 4), "treeprof-short": (50, 40)}
-_PEER_PLAN = (160, 1)
+_PEER_PLAN = (150, 1)
 # These act on every thread or leave the process changed, so their plain runs all come first.
 _LINGERING = ("advanced", "pytorch", "traceml")
-_AFTERMATH = 3
+# The steps in a plain turn, and how many times longer a profiled one is; by default, 1 and 1. A turn ends
+# with the GPU drained, so a host that runs ahead needs long ones. Lightning's logging drains it every 50.
+_TURNS = {"resnet50": (50, 3), "gpt2": (5, 3), "gpt2-compiled": (5, 3)}
 
 
 def available_peers() -> list[str]:
@@ -78,70 +78,11 @@ def _arguments(peer: str, folder: str) -> dict[str, Any]:
     return {"profiler": kinds[peer](folder, "profile")}
 
 
-def _step_times(run: workloads.Fit) -> list[float]:
-    return [1000 * (end - start) for start, end in itertools.pairwise(run.starts)]
+def _percent_over(run: workloads.Fit, *bases: workloads.Fit) -> float:
+    return 100 * (run.seconds / statistics.mean(base.seconds_for(len(run.starts)) for base in bases) - 1)
 
 
-def _boundary_ms(runs: list[workloads.Fit], steps: int) -> float | None:
-    """What the end of an epoch adds to its last step."""
-    extras = []
-    for times in map(_step_times, runs):
-        extras += [ms - statistics.median(times) for ms in times[steps - 1 :: steps]]
-    return statistics.median(extras) if extras else None
-
-
-def _around_samples(runs: list[workloads.Fit]) -> dict[str, float]:
-    """Each sample's cost, and the steps after it, against the ordinary steps nearby."""
-    extra_ms, after = 0.0, []
-    for run in runs:
-        times = _step_times(run)
-        touched = {i + offset for i in run.sampled for offset in range(-1, _AFTERMATH + 1)}
-        for index in sorted(touched & set(range(2, len(times)))):
-            nearby = [
-                times[i] for i in range(max(2, index - 20), min(len(times), index + 20)) if i not in touched
-            ]
-            usual = statistics.median(nearby or times)
-            if index in run.sampled or index + 1 in run.sampled:
-                extra_ms += times[index] - usual
-            else:
-                after.append(100 * (times[index] / usual - 1))
-    total_ms = 1000 * sum(run.seconds for run in runs)
-    return {
-        "sampled_steps": sum(len(run.sampled) for run in runs) / len(runs),
-        "samples_pct": 100 * extra_ms / total_ms,
-        "after_sample_pct": statistics.median(after),
-    }
-
-
-def _quarters(runs: list[workloads.Fit]) -> list[float]:
-    """The mean step of each quarter of the runs."""
-    times = [_step_times(run) for run in runs]
-    return [
-        statistics.mean(ms for t in times for ms in t[len(t) * q // 4 : len(t) * (q + 1) // 4])
-        for q in range(4)
-    ]
-
-
-def _added_us(profiled: list[workloads.Fit], plain: list[workloads.Fit]) -> dict[str, float]:
-    """What the median step gains in each part. A profiler's idle cost lies between the model's parts."""
-
-    def medians(runs: list[workloads.Fit]) -> list[float]:
-        steps = [
-            [*inner, ms / 1000 - sum(inner)]
-            for run in runs
-            for ms, inner in zip(_step_times(run), run.inner, strict=False)
-        ]
-        return [1e6 * statistics.median(column) for column in zip(*steps, strict=True)]
-
-    added = map(operator.sub, medians(profiled), medians(plain))
-    return dict(zip(("forward", "backward", "optimizer", "between"), added, strict=False))
-
-
-def _percent_over(ms: float, base_ms: float) -> float:
-    return 100 * (ms / base_ms - 1)
-
-
-def measure(name: str, peer: str, rounds: int, scale: float, seconds: float) -> dict[str, Any]:
+def measure(name: str, peer: str, scale: float, seconds: float) -> dict[str, Any]:
     job = workloads.make(name)
     if not job.batch.is_cuda:
         torch.set_num_threads(1)
@@ -151,36 +92,32 @@ def measure(name: str, peer: str, rounds: int, scale: float, seconds: float) -> 
     gc.collect()
     gc.freeze()  # A full collection of all that was imported would land in one run, as 1% or more of it.
     with tempfile.TemporaryDirectory() as folder:
-        arguments = functools.partial(_arguments, peer, folder)
         if peer in _LINGERING:
-            plain = [[workloads.fit(job, steps // 2, epochs) for _ in range(2)] for _ in range(rounds)]
-            profiled = [workloads.fit(job, steps, epochs, **arguments()) for _ in range(rounds)]
+            plain = [workloads.fit(job, steps // 3, epochs) for _ in range(2)]
+            profiled = workloads.fit(job, steps, epochs, **_arguments(peer, folder))
         else:
-            # The large models' steps vary little, so their plain runs can be shorter.
-            turns = 1 if name.startswith(("small", "empty")) or peer not in _PLANS else 3
-            races = [lockstep.race(job, steps, epochs, arguments, turns, seconds) for _ in range(rounds)]
-            profiled, plain = ([race[side] for race in races] for side in (0, 1))
-    bases = [statistics.mean(run.step_ms for run in pair) for pair in plain]
-    slowdowns = [_percent_over(run.step_ms, base) for run, base in zip(profiled, bases, strict=True)]
+            turn, ratio = _TURNS.get(name, (1, 1))
+            profiler = _arguments(peer, folder).get("profiler")
+            ratio = 1 if peer == "simple" else ratio
+            profiled, plain = lockstep.race(job, steps, epochs, profiler, turn, ratio, seconds)
     result = {
-        "step_ms": statistics.median(bases),
-        "steps": len(profiled[0].starts),
-        "slowdown_pct": statistics.median(slowdowns),
-        "rounds_pct": slowdowns,
-        "quarters_pct": list(map(_percent_over, _quarters(profiled[-1:]), _quarters(plain[-1]))),
-        "added_us": _added_us(profiled, [run for pair in plain for run in pair]),
-        "control_pct": [_percent_over(second.step_ms, first.step_ms) for first, second in plain],
+        "step_ms": statistics.mean(ms for run in plain for ms in run.step_times),
+        "steps": len(profiled.starts),
+        "slowdown_pct": _percent_over(profiled, *plain),
+        "quarters_pct": breakdown.quarters_pct(profiled, plain),
+        "control_pct": _percent_over(*plain),
     }
-    if peer in _PLANS:
-        reports = [report for run in profiled for report in run.reports]
-        result["stated_pct"] = sum(r.overhead_pct * r.wall_s for r in reports) / sum(
-            r.wall_s for r in reports
-        )
-        result |= _around_samples(profiled)
-        result["epoch_end_ms"] = [_boundary_ms(runs, steps) for runs in (plain[-1], profiled)]
-        result["details"] = {
-            "text": str(reports[-1]),
-            "times": _step_times(profiled[-1]),
-            "sampled": profiled[-1].sampled,
+    if name not in _TURNS and peer not in _LINGERING:
+        result["ordinary_step_us"] = breakdown.ordinary_step_us(profiled, plain)
+    if reports := profiled.reports:
+        result |= {
+            "stated_pct": sum(r.overhead_pct * r.wall_s for r in reports) / sum(r.wall_s for r in reports),
+            **breakdown.around_samples(profiled, steps),
+            "epoch_end_ms": [breakdown.epoch_end_ms(runs, steps) for runs in (plain, [profiled])],
+            "details": {
+                "text": str(reports[-1]),
+                "sampled": profiled.sampled,
+                "times": [run.step_times for run in (profiled, *plain)],
+            },
         }
     return result

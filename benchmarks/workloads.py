@@ -1,11 +1,15 @@
 """The jobs that are measured, all under a real Trainer."""
 
+import importlib
+import itertools
 import logging
+import statistics
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import lightning as L
@@ -15,6 +19,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
+import lightning_treeprof as tp
 from lightning_treeprof._record.switchboard import board
 
 GPU_WORKLOADS = ("small-gpu", "resnet50", "gpt2", "gpt2-compiled")
@@ -40,30 +45,18 @@ def transformer(width: int, layers: int) -> nn.Module:
     )
 
 
-class TimedAdamW(torch.optim.AdamW):
-    job: "Job"
-
-    def step(self, closure: Callable[[], Any]) -> None:
-        closure()
-        start = self.job.clock()
-        super().step()
-        self.job.inner[-1].append(self.job.clock() - start)
-
-
 class Job(L.LightningModule):
     """It notes when each step starts, and whether the step sees modules."""
 
     def __init__(self, net: nn.Module, loss: Callable[[nn.Module, Tensor], Tensor], batch: Tensor) -> None:
         super().__init__()
         self.net, self.loss, self.batch = net.to(batch.device), loss, batch
-        self.optimizer = TimedAdamW(net.parameters(), lr=1e-5, fused=batch.is_cuda or None)
+        self.optimizer = torch.optim.AdamW(net.parameters(), lr=1e-5, fused=batch.is_cuda or None)
         self.synchronizes = False
         self.starts: list[float] = []
         self.sampled: list[int] = []
         self.began = 0.0
         self.clock = time.perf_counter
-        # For each step, the seconds inside the model's forward, the backward pass and the optimizer.
-        self.inner: list[list[float]] = []
 
     def twin(self) -> "Job":
         """Another LightningModule around the same network and optimizer."""
@@ -74,7 +67,6 @@ class Job(L.LightningModule):
     def on_train_start(self) -> None:
         self.starts.clear()
         self.sampled.clear()
-        self.inner.clear()
         self.began = now(self)
 
     def note_step(self) -> None:
@@ -85,16 +77,8 @@ class Job(L.LightningModule):
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor | None:
         self.note_step()
         loss = self.loss(self.net, batch)
-        self.inner.append([self.clock() - self.starts[-1]])
-        self.optimizer.job = self
         self.log("loss", loss.item() if self.synchronizes else loss)
         return loss
-
-    def backward(self, loss: Tensor) -> None:
-        start = self.clock()
-        loss.backward()
-        if self.inner:
-            self.inner[-1].append(self.clock() - start)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimizer
@@ -110,6 +94,14 @@ class Empty(Job):
 
 def _next_token_loss(net: nn.Module, tokens: Tensor) -> Tensor:
     return F.cross_entropy(net(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def import_libraries(names: set[str]) -> None:
+    """What these workloads need, once for all the processes that will be forked."""
+    if "resnet50" in names:
+        importlib.import_module("torchvision")
+    if names & {"gpt2", "gpt2-compiled"}:
+        importlib.import_module("transformers.models.gpt2.modeling_gpt2")
 
 
 def make(name: str) -> Job:
@@ -156,8 +148,17 @@ class Fit:
     seconds: float  # from the start of training until `fit` returns, reports and summary included
     starts: list[float]
     sampled: list[int]
-    inner: list[list[float]]
-    reports: list[Any] = field(default_factory=list)
+    reports: list[Any]
+    ended_at: list[float] = field(default_factory=list)  # in a race: each step's end, by the shared clock
+
+    @cached_property
+    def step_times(self) -> list[float]:
+        """Milliseconds from each step's start to the next one's."""
+        return [1000 * (end - start) for start, end in itertools.pairwise(self.starts)]
+
+    def seconds_for(self, steps: int) -> float:
+        """How long it would have taken with this many steps. Starting and ending happen once."""
+        return self.seconds + (steps - len(self.starts)) * statistics.mean(self.step_times[1:]) / 1000
 
     @property
     def step_ms(self) -> float:
@@ -167,8 +168,6 @@ class Fit:
 def fit(
     job: Job, steps: int, epochs: int = 1, profiler: Any = None, callbacks: list[Any] | None = None
 ) -> Fit:
-    import lightning_treeprof as tp
-
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     on_gpu = job.batch.is_cuda
@@ -187,6 +186,4 @@ def fit(
             enable_model_summary=False,
         )
         trainer.fit(job, torch.utils.data.DataLoader([job.batch] * steps, batch_size=None))
-        return Fit(
-            now(job) - job.began, list(job.starts), list(job.sampled), list(job.inner), tp.load(folder)
-        )
+        return Fit(now(job) - job.began, list(job.starts), list(job.sampled), tp.load(folder))

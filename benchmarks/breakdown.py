@@ -1,0 +1,64 @@
+"""A profiled fit's slowdown, split by where in the run it arose."""
+
+import statistics
+from bisect import bisect_left
+from typing import Any
+
+from .workloads import Fit
+
+_AFTERMATH = 3
+_NEARBY = 20
+
+
+def quarters_pct(profiled: Fit, plain: list[Fit]) -> list[float]:
+    """The slowdown of the mean step, in each quarter of the run."""
+
+    def mean_ms(runs: list[Fit], quarter: int) -> float:
+        times = []
+        for run in runs:
+            count = len(run.step_times)
+            times += run.step_times[count * quarter // 4 : count * (quarter + 1) // 4]
+        return statistics.mean(times)
+
+    return [100 * (mean_ms([profiled], quarter) / mean_ms(plain, quarter) - 1) for quarter in range(4)]
+
+
+def ordinary_step_us(profiled: Fit, plain: list[Fit]) -> float:
+    """The median of what a step takes beyond the plain one that ended next."""
+    steps = sorted((at, ms) for run in plain for at, ms in zip(run.ended_at, run.step_times, strict=False))
+    pairs = zip(profiled.ended_at, profiled.step_times, strict=False)
+    return 1000 * statistics.median(
+        ms - steps[min(bisect_left(steps, (at,)), len(steps) - 1)][1] for at, ms in pairs
+    )
+
+
+def epoch_end_ms(runs: list[Fit], steps: int) -> float | None:
+    """What the end of an epoch adds to its last step."""
+    extras = [
+        ms - statistics.median(run.step_times) for run in runs for ms in run.step_times[steps - 1 :: steps]
+    ]
+    return statistics.median(extras) if extras else None
+
+
+def around_samples(run: Fit, steps: int) -> dict[str, Any]:
+    """What samples cost, and how the steps after them fare, against the ordinary steps nearby.
+
+    A sample is planned in the step before it, and the GPU finishes it during the step after.
+    """
+    times = run.step_times
+    own = {index + offset for index in run.sampled for offset in (-1, 0, 1)}
+    after = {index + offset for index in own for offset in range(1, _AFTERMATH + 1)} - own
+    # Warm-up and the ends of epochs are slow for reasons of their own.
+    usable = {index for index in range(2, len(times)) if 0 < index % steps < steps - 1}
+    ordinary = usable - own - after
+
+    def usual_ms(index: int) -> float:
+        nearby = ordinary.intersection(range(index - _NEARBY, index + _NEARBY))
+        return statistics.median(times[i] for i in nearby or usable)
+
+    after_pct = [100 * (times[index] / usual_ms(index) - 1) for index in after & usable]
+    return {
+        "sampled_steps": len(run.sampled),
+        "samples_pct": sum(times[index] - usual_ms(index) for index in own & usable) / run.seconds / 10,
+        "after_sample_quartiles_pct": statistics.quantiles(after_pct),
+    }

@@ -206,7 +206,7 @@ def test_slow_post_processing_shows_a_bar(monkeypatch, capsys):
 def test_reading_and_coroutines_in_the_middle_of_a_streak(clock, monkeypatch):
     import asyncio
 
-    monkeypatch.setattr("lightning_treeprof._record.timeline._LONGEST_TAPE", 50)
+    monkeypatch.setattr("lightning_treeprof._record.timeline.LONGEST_TAPE", 50)
 
     @tp.func
     async def work():

@@ -120,12 +120,18 @@ def test_floors_beat_the_budget():
     sampler = Sampler(1e-9, None)
     assert run_sampler(sampler, 100, 20, 5, can_hold=True) == {1: Mode.HOST, 2: Mode.HELD, 3: Mode.HELD}
     sampler.new_epoch(2 * 10**9)
-    assert run_sampler(sampler, 100, 20, 5, can_hold=True) == {1: Mode.HOST, 2: Mode.HELD}
+    assert run_sampler(sampler, 100, 20, 5, can_hold=True) == {8: Mode.HOST, 9: Mode.HELD}
     assert sampler.forced == 2
     sampler.new_epoch(10**8)
     assert run_sampler(sampler, 30, 20, 5) == {}
     sampler.new_epoch(6 * 10**8)
-    assert list(run_sampler(sampler, 50, 20, 5)) == [40], "an epoch that turns out long"
+    assert run_sampler(sampler, 45, 20, 5) == {}
+    sampler.new_epoch(9 * 10**8)
+    assert list(run_sampler(sampler, 50, 20, 5)) == [48], "an epoch that turns out long"
+    sampler.new_epoch(10**8)
+    assert run_sampler(sampler, 20, 20, 5) == {}
+    sampler.new_epoch(8 * 10**8)
+    assert list(run_sampler(sampler, 30, 20, 5)) == [28], "the same, with 0.4 s of validation to come"
     sampler.new_epoch(10**8)
     assert list(run_sampler(sampler, 20, 25, 5)) == [5], "an epoch whose steps got slower"
 

@@ -3,16 +3,17 @@
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from . import torch_private
-from .detail import Detail
+from .detail import Detail, authors_of
 from .nodes import BACKWARD, BACKWARD_PASS, GRADIENT_SYNC, RECOMPUTATION
 from .timeline import Frame, Timeline
-from .torch_private import never_compiled, sequence_number
+from .torch_private import never_compiled, next_sequence_number, sequence_number
 
 # AccumulateGrad's sequence number. Such a node outlives the step, and runs straight after the node
 # that made its gradient, whose owner is the right one for it too.
@@ -84,21 +85,22 @@ class BackwardPass:
         while frame not in self._enclosing:
             self._enclosing.add(frame)
             frame = frame.up
-        self._detail.authors[threading.get_ident()].note(self._base)
+        self._detail.authors[threading.get_ident()][next_sequence_number()] = self._base
         self._hook(_nodes_in_running_order(_roots(outputs)), partial_pass)
 
     def _hook(self, nodes: list[tuple[int, Any]], partial_pass: bool) -> None:
         detail = self._detail
         mine = detail.authors[threading.get_ident()]
-        others = [a for a in detail.authors.values() if a is not mine and len(a.numbers) > 1]
+        others = [a for a in detail.authors.values() if a is not mine and len(a) > 1]
+        numbers = [number for number, _ in nodes]
+        authors = list(authors_of(numbers, mine))
+        for other in others:
+            authors = [a or b for a, b in zip(authors, authors_of(numbers, other.copy()), strict=True)]
         # The engine runs one thread's nodes by falling sequence number, so a hook is needed only where
         # the author changes. That fails if it may skip nodes, or if several threads made them.
         hook_all = partial_pass or (self._outermost and bool(others))
         previous: object = self
-        for number, node in nodes:
-            author = mine.find(number)
-            if author is None and others:
-                author = next(filter(None, (authors.find(number) for authors in others)), None)
+        for author, (_, node) in zip(authors, nodes, strict=True):
             if hook_all or author is not previous:
                 self._handles.append(node.register_prehook(partial(self._reached, author)))
                 previous = author
@@ -145,15 +147,17 @@ class BackwardPass:
             if author.label.kind in ("module", "region"):
                 chain.append(author)
             author = author.up
-        timeline.unwind(keep, now)
+        if timeline.top is not keep:
+            timeline.unwind(keep, now)
         while mirrors and next(reversed(mirrors.values())) is not keep:
             mirrors.popitem()
         for frame in reversed(chain):
             # A pass inside another, from reentrant checkpointing, hangs under the outermost one.
             is_first = timeline.top is self._base
             parent = (self._detail.backward_node if is_first else None) or timeline.top.node
-            place = timeline.shape.callee if frame.label.kind == "module" else timeline.shape.child
-            timeline.push(frame.label, place(parent, frame.label, BACKWARD), now)
+            label = frame.label
+            place = timeline.shape.callee if label.kind == "module" else timeline.shape.child
+            timeline.push(label, parent.callees.get(label) or place(parent, label, BACKWARD), now)
             timeline.top.lifted = is_first and not self._outermost
             mirrors[frame] = timeline.top
 
@@ -182,7 +186,7 @@ def _nodes_in_running_order(roots: list[Any]) -> list[tuple[int, Any]]:
                 if child is not None and child not in seen:
                     seen.add(child)
                     queue.append(child)
-    found.sort(key=lambda pair: pair[0], reverse=True)
+    found.sort(key=itemgetter(0), reverse=True)
     return found
 
 

@@ -1,7 +1,8 @@
 """A detailed step: one that sees modules, and tells listeners of every change of owner."""
 
-from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from threading import get_ident
 
 from torch import nn
@@ -28,28 +29,21 @@ class Listener:
         """The step is over."""
 
 
-class Authors:
-    """For one thread, which call made each autograd node, by the nodes' sequence numbers."""
+# For one thread: autograd's next sequence number at a mark, and the call that made the nodes from it on.
+Authors = dict[int, Frame]
 
-    def __init__(self) -> None:
-        self.numbers: list[int] = []
-        self.frames: list[Frame] = []
 
-    def note(self, frame: Frame) -> None:
-        number = next_sequence_number()
-        if self.numbers and self.numbers[-1] == number:
-            self.frames[-1] = frame
-            return
-        if len(self.numbers) >= MAX_MARKS:
-            del self.numbers[: MAX_MARKS // 2], self.frames[: MAX_MARKS // 2]
-        self.numbers.append(number)
-        self.frames.append(frame)
+def authors_of(numbers: Iterable[int], authors: Authors) -> Iterator[Frame | None]:
+    """The call that made each node, for falling sequence numbers.
 
-    def find(self, number: int) -> Frame | None:
-        """Every search follows a mark, so a number past the last mark is from another thread."""
-        if not self.numbers[0] <= number < self.numbers[-1]:
-            return None
-        return self.frames[bisect_right(self.numbers, number) - 1]
+    Every search follows a mark, so a number past the last mark is from another thread.
+    """
+    marks = reversed(authors.items())
+    start, author = next(marks, (-1, None))[0], None
+    for number in numbers:
+        while number < start:
+            start, author = next(marks, (-1, None))
+        yield author
 
 
 class Detail:
@@ -57,7 +51,7 @@ class Detail:
         self.timeline = timeline
         self.listeners = listeners
         # Sequence numbers count per thread, and backward makes nodes too when it recomputes.
-        self.authors: defaultdict[int, Authors] = defaultdict(Authors)
+        self.authors: defaultdict[int, Authors] = defaultdict(dict)
         # The row of the outermost running backward pass.
         self.backward_node: Node | None = None
         self._catalog = catalog
@@ -66,7 +60,10 @@ class Detail:
         catalog.allow_rescan()
 
     def moved(self, frame: Frame) -> None:
-        self.authors[get_ident()].note(frame)
+        authors = self.authors[get_ident()]
+        authors[next_sequence_number()] = frame
+        if len(authors) > MAX_MARKS:
+            self.authors[get_ident()] = dict(islice(authors.items(), MAX_MARKS // 2, None))
         for listener in self.listeners:
             listener.moved(frame.node)
 
@@ -85,12 +82,11 @@ class Detail:
         if self.backward_node is not None and not caller.node.recomputing:
             timeline.push(RECOMPUTATION, timeline.shape.child(self.backward_node, RECOMPUTATION), now)
             timeline.top.lifted = True
-        parent = timeline.top.node
-        outermost = timeline.top if timeline.top is not caller else None
-        timeline.push(
-            label, timeline.shape.callee(parent, label, RECOMPUTE if parent.recomputing else CALL), now
-        )
-        frame = outermost or timeline.top
+        holder = timeline.top
+        parent = holder.node
+        role = RECOMPUTE if parent.recomputing else CALL
+        timeline.push(label, parent.callees.get(label) or timeline.shape.callee(parent, label, role), now)
+        frame = timeline.top if holder is caller else holder
         self._entered = timeline.top, module
         if label.compiled:
             self._sealed = frame

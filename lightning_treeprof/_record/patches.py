@@ -102,7 +102,7 @@ def _discard(callbacks: list[Any], callback: object) -> None:
 
 @never_compiled
 def _enter_module(module: nn.Module) -> tuple[Recorder, Detail, Frame] | None:
-    recorder = board.here()
+    recorder = board.by_thread.get(threading.get_ident()) or board.here()
     if recorder is None or (detail := recorder.detail) is None:
         return None
     try:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from .._report.model import STEP_PHASES
 
@@ -12,9 +13,11 @@ _GOLDEN = 0.6180339887498949
 _FIRST_SAMPLES = 3
 # An epoch of a second gets a sample: early if the last epoch was as long, or else just before it gets there.
 _LONG_EPOCH_NS = 1_000_000_000
-_NEARLY_LONG_NS = 800_000_000
-# A shorter one gets one too once its steps prove slower than those of the last sampled epoch.
-_SLOWER_FACTOR, _SLOWER_NS, _SLOWER_STEPS = 1.15, 1_000_000, 5
+# Even an early one waits some steps, in which a GPU builds up the backlog that hides a sample's cost.
+_RUN_UP_STEPS = 8
+# A shorter epoch gets one too once its steps prove slower than those of the last sampled epoch.
+SLOWER_STEPS = 5
+_SLOWER_FACTOR, _SLOWER_NS = 1.15, 1_000_000
 
 
 class Mode(Enum):
@@ -29,12 +32,27 @@ class _Lane:
     index: int = 0
     taken: int = 0
     taken_this_epoch: int = 0
+    epoch_start: int = 0
+    run_up: int = 0
     step_ns: float = 0.0
     sampled_step_ns: float = 0.0
     slower_steps: int = 0
     forcing: bool = False
     costs: dict[Mode, float] = field(default_factory=dict)
     due: list[Mode] = field(default_factory=list)
+
+    @property
+    def slow_ns(self) -> float:
+        return max(_SLOWER_FACTOR * self.sampled_step_ns, self.sampled_step_ns + _SLOWER_NS)
+
+
+class Quiet(NamedTuple):
+    """The steps to come that are sure not to be samples."""
+
+    steps: int
+    span_ns: float = math.inf
+    slow_ns: float = math.inf  # unless `SLOWER_STEPS` in a row take longer than this
+    slower_steps: int = 0
 
 
 class Sampler:
@@ -45,7 +63,9 @@ class Sampler:
         self._lanes: defaultdict[tuple[str, bool], _Lane] = defaultdict(_Lane)
         self._lane = _Lane()
         self._phase = ""
-        self._elapsed_ns = self._epoch_ns = self._last_epoch_ns = 0
+        self._elapsed_ns = self._last_epoch_ns = 0
+        # This epoch's training steps so far, and all else in the last epoch.
+        self._trained_ns = self._rest_ns = 0
         self._spent_ns = self._sample_cost_ns = 0.0
         self._accumulated = 0
         self._accumulation = 0
@@ -55,11 +75,11 @@ class Sampler:
         self._lane = self._lanes[phase, expects_optimizer]
         self._phase = phase
 
-    def quiet_ahead(self, limit: int) -> tuple[int, float]:
-        """How many steps after this one are sure not to be samples, and for how many nanoseconds."""
-        phase, span_ns = self._phase, math.inf
+    def quiet_ahead(self, limit: int) -> Quiet:
+        """Of the `limit` steps after this one."""
+        phase, span_ns, slow_ns, slower_steps = self._phase, math.inf, math.inf, 0
         if self._period is None and phase not in STEP_PHASES:
-            return limit, span_ns
+            return Quiet(limit)
         for expects in (True, False) if phase == "train" and self._accumulation > 1 else (True,):
             lane = self._lanes[phase, expects]
             start = lane.index + (lane is self._lane)
@@ -67,14 +87,15 @@ class Sampler:
                 limit = min(limit, -start % self._period)
                 continue
             if lane.due or self._is_owed(lane):
-                return 0, 0
+                return Quiet(0)
             if phase == "train" and not lane.taken_this_epoch:
-                span_ns = min(
-                    _NEARLY_LONG_NS - self._epoch_ns, _SLOWER_STEPS * max(lane.step_ns, _SLOWER_NS) * 2
-                )
+                span_ns = min(span_ns, self._until_long_ns(lane))
+                slow_ns, slower_steps = min(slow_ns, lane.slow_ns), max(slower_steps, lane.slower_steps)
+                if self._last_epoch_ns >= _LONG_EPOCH_NS:
+                    limit = min(limit, max(0, lane.epoch_start + lane.run_up - start))
             rate = self._rate(lane)
             limit = next((ahead for ahead in range(limit) if ((start + ahead) * _GOLDEN) % 1 < rate), limit)
-        return limit, span_ns
+        return Quiet(limit, span_ns, slow_ns, slower_steps)
 
     def wants(self, phase: str, *, first: bool, last: bool) -> bool:
         """Start a step, and say whether it is to be sampled. `first` and `last` are within its loop."""
@@ -93,8 +114,14 @@ class Sampler:
             return True
         if self._phase != "train" or lane.taken_this_epoch:
             return False
-        is_slower = lane.slower_steps >= _SLOWER_STEPS
-        return self._last_epoch_ns >= _LONG_EPOCH_NS or self._epoch_ns >= _NEARLY_LONG_NS or is_slower
+        if self._last_epoch_ns >= _LONG_EPOCH_NS and lane.index - lane.epoch_start >= lane.run_up:
+            return True
+        return self._until_long_ns(lane) <= 0 or lane.slower_steps >= SLOWER_STEPS
+
+    def _until_long_ns(self, lane: _Lane) -> float:
+        """How long the epoch can go on before the steps of a sample would take it past a second."""
+        steps = max(2, self._accumulation) + 0.5
+        return _LONG_EPOCH_NS - self._rest_ns - self._trained_ns - steps * lane.step_ns
 
     def _rate(self, lane: _Lane) -> float:
         cost = sum(lane.costs.values())
@@ -130,14 +157,14 @@ class Sampler:
         lane = self._lane
         lane.index += 1
         self._elapsed_ns += ns
-        self._epoch_ns += ns
         if self._phase in ("train", "warmup"):
+            self._trained_ns += ns
             self._accumulated += 1
             if stepped:
                 self._accumulation, self._accumulated = max(self._accumulation - 1, self._accumulated), 0
         if ordinary:
-            is_slower = ns > max(_SLOWER_FACTOR * lane.sampled_step_ns, lane.sampled_step_ns + _SLOWER_NS)
-            lane.slower_steps = lane.slower_steps + 1 if is_slower else 0
+            if not lane.taken_this_epoch:
+                lane.slower_steps = lane.slower_steps + 1 if ns > lane.slow_ns else 0
             lane.step_ns += (ns - lane.step_ns) * (0.1 if lane.step_ns else 1)
 
     def took(self, mode: Mode, cost_ns: float) -> None:
@@ -163,10 +190,12 @@ class Sampler:
         return self._lane.step_ns
 
     def new_epoch(self, last_wall_ns: int) -> None:
-        self.forced = self._epoch_ns = 0
-        self._last_epoch_ns = last_wall_ns
+        self._last_epoch_ns, self._rest_ns = last_wall_ns, max(0, last_wall_ns - self._trained_ns)
+        self.forced = self._trained_ns = 0
         for lane in self._lanes.values():
             if lane.taken_this_epoch:
                 lane.sampled_step_ns = lane.step_ns
             lane.taken_this_epoch = lane.slower_steps = 0
+            lane.run_up = min(_RUN_UP_STEPS, (lane.index - lane.epoch_start) // 4)
+            lane.epoch_start = lane.index
             lane.due.clear()

@@ -23,7 +23,7 @@ from .nsight.nvtx import StepRanges
 from .ops.recorder import OpsRecorder
 from .ranks import Ranks
 from .recorder import Recorder
-from .sampling import Sampler
+from .sampling import SLOWER_STEPS, Sampler
 from .schedule import Schedule
 from .sums.books import Books, Step
 from .sums.ledger import Ledger
@@ -146,8 +146,8 @@ class Session:
         if step.booked != step.phase or self._outlet.waiting or not self.schedule.is_over:
             return
         streak, period = self._streak, self._options.report_every
-        streak.left, span_ns = self._sampler.quiet_ahead(Streak.LONGEST)
-        streak.deadline = now + span_ns
+        streak.left, span_ns, streak.slow_ns, streak.slower_steps = self._sampler.quiet_ahead(Streak.LONGEST)
+        streak.step_began, streak.deadline = now, now + span_ns
         if isinstance(period, timedelta):
             streak.deadline = min(streak.deadline, self._reported_at + period.total_seconds() * 1e9)
         elif period is not None:
@@ -161,9 +161,12 @@ class Session:
         streak, timeline = self._streak, self.timeline
         if streak.left <= 0 or timeline.tape is None or timeline.pauses:
             return False
-        if (now := timeline.clock()) >= streak.deadline:
+        now = timeline.clock()
+        streak.slower_steps = streak.slower_steps + 1 if now - streak.step_began > streak.slow_ns else 0
+        if now >= streak.deadline or streak.slower_steps >= SLOWER_STEPS:
             return False
         streak.left -= 1
+        streak.step_began = now
         streak.ends.append((len(timeline.tape), now, self.recorder.stepped, samples))
         self.recorder.stepped = False
         if not patches.compile_listeners:

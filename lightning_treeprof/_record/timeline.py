@@ -8,7 +8,7 @@ from .nodes import PROFILER, ROOT, Label, Node, Shape
 Clock = Callable[[], int]
 NEVER = 2**63
 _MAX_PAUSES = 1_000
-_LONGEST_TAPE = 20_000
+LONGEST_TAPE = 20_000
 
 # A mark as the tape has it: a label that opens, or the key of one that closes.
 Token = Label | str
@@ -86,7 +86,7 @@ class Timeline:
         now = self.clock()
         if (tape := self.tape) is not None:
             tape += (label, now)
-            if len(tape) > _LONGEST_TAPE:
+            if len(tape) > LONGEST_TAPE:
                 self.catch_up()
             return
         if label.lifts:

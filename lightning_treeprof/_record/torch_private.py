@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import torch
@@ -145,7 +146,7 @@ ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
 BUFFER_BROADCAST = (nn.parallel.DistributedDataParallel, "_distributed_broadcast_coalesced")
 
 next_sequence_number: Callable[[], int] = _find(torch.autograd, "_get_sequence_nr", lambda: 0)
-sequence_number: Callable[[Any], int] = lambda node: node._sequence_nr()  # noqa: E731
+sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 _graph_task_id: Callable[[], int] = _find(torch._C, "_current_graph_task_id", lambda: -1)
 
 

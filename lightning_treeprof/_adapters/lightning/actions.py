@@ -1,9 +1,13 @@
 """The context managers that `Profiler.profile` hands to Lightning, one kept for each action name.
 
 A real step evicts the profiler from the CPU's caches, and then each distinct function that it calls
-costs microseconds. So all roles share one `__enter__` and one `__exit__`.
+costs microseconds. So all roles share one `__enter__` and one `__exit__`, which write the tape themselves.
 """
 
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ..._record.timeline import LONGEST_TAPE
 from ..._record.torch_private import never_compiled
 from .loops import Loops
 from .names import Meaning, Role
@@ -12,23 +16,18 @@ _PLAIN, _FETCH, _BATCH_START, _BATCH_END = Role.PLAIN, Role.FETCH, Role.BATCH_ST
 _BACKWARD, _OPTIMIZER = Role.BACKWARD, Role.OPTIMIZER
 
 
-class Unmarked:
-    __slots__ = ("name",)
+class Unmarked(str):
+    """An action with nothing to do. Built-in methods run no Python: one gives the name, the other ""."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __enter__(self) -> str:
-        return self.name
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        pass
+    __slots__ = ()
+    __enter__: Any = str.__str__
+    __exit__: Any = "".format
 
 
-class Action(Unmarked):
+class Action:
     """Opens and closes its row, if it has one, and tells the loops where the Trainer is."""
 
-    __slots__ = ("_label", "_role", "_loops", "_timeline", "_depth")
+    __slots__ = ("name", "_label", "_role", "_loops", "_timeline", "_depth")
 
     def __init__(self, name: str, meaning: Meaning, loops: Loops) -> None:
         self.name = name
@@ -58,7 +57,11 @@ class Action(Unmarked):
                 loops.before_outside(role)
             loops.depth += self._depth
             if label is not None:
-                self._timeline.open(label)
+                timeline = self._timeline
+                if (tape := timeline.tape) is None or len(tape) > LONGEST_TAPE:
+                    timeline.open(label)
+                else:
+                    tape += (label, timeline.clock())
         except Exception as error:
             loops.recorder.fail(error)
         return self.name
@@ -67,8 +70,12 @@ class Action(Unmarked):
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         loops, role = self._loops, self._role
         try:
-            if self._label is not None:
-                self._timeline.close(self._label)
+            if (label := self._label) is not None:
+                timeline = self._timeline
+                if (tape := timeline.tape) is None:
+                    timeline.close(label)
+                else:
+                    tape += (label.key, timeline.clock())
             loops.depth -= self._depth
             if role is _BACKWARD:
                 loops.recorder.backward_rows -= 1
@@ -85,7 +92,7 @@ class Action(Unmarked):
             loops.recorder.fail(fault)
 
 
-def make_action(name: str, meaning: Meaning, loops: Loops) -> Unmarked:
-    return (
-        Unmarked(name) if meaning.label is None and meaning.role is _PLAIN else Action(name, meaning, loops)
-    )
+def make_action(name: str, meaning: Meaning, loops: Loops) -> AbstractContextManager[Any]:
+    if meaning.label is None and meaning.role is _PLAIN:
+        return Unmarked(name)
+    return Action(name, meaning, loops)

@@ -101,6 +101,8 @@ class Run:
 class _Watcher(Callback):
     """Hears what a profiler does not: batches, exceptions, and the end before the loggers close."""
 
+    state_key = "_Watcher"  # Lightning reads it for every hook, and the base class's is a property.
+
     def __init__(self, run: Run | None) -> None:
         self.run = run
 
@@ -138,7 +140,7 @@ def _batch_size(batch: Any) -> int | None:
         if type(batch) in (list, tuple) and batch and isinstance(batch[0], torch.Tensor):
             batch = batch[0]
         if isinstance(batch, torch.Tensor):
-            return batch.size(0) if batch.dim() and not batch.is_nested else None
+            return None if batch.is_nested or not (shape := batch.shape) else shape[0]
         values = getattr(batch, "data", batch) if isinstance(batch, UserDict) else batch
         members = list(values.values()) if isinstance(values, dict) else values
         if not isinstance(members, list | tuple) or not members:

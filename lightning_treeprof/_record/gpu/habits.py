@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from ..detail import MAX_MARKS, Listener
@@ -11,13 +12,14 @@ from .devices import Device
 
 _WATCH_FROM_NS = 400_000
 _SLOWDOWN_NS = 3_000_000
+_FASTEST_GHZ = 5.0
 
 
 @dataclass(slots=True)
 class Habit:
     """What one gap between two marks did last time: the n-th gap that a row owns in a step."""
 
-    host_ns: list[int]  # without waiting for the GPU; one entry more than the gap has synchronizations
+    host_ns: tuple[int, ...]  # without waiting for the GPU; one more than the gap has synchronizations
     watch: bool
     queue_ns: float | None = None
     allocations: int = 0
@@ -47,8 +49,15 @@ class Calibration:
             events.append(stamp())
         return events
 
-    def read_probes(self, device: Device, events: list[Any]) -> None:
-        *blanks, one, many = map(device.elapsed_ns, events, events[1:])
+    def read(self, device: Device, probes: list[Any], spins: list[tuple[Any, Any, int]]) -> None:
+        """Each spin is the events around it, and its cycles."""
+        if spins:
+            rate = max(cycles / max(device.elapsed_ns(start, end), 1.0) for start, end, cycles in spins)
+            # One bad reading must not turn the next hold into minutes.
+            self.cycles_per_ns = min(rate, _FASTEST_GHZ)
+        if not probes:
+            return
+        *blanks, one, many = map(device.elapsed_ns, probes, probes[1:])
         self._rounds.append((statistics.median(blanks), one, many))
         self.blank_ns, one, many = map(statistics.median_low, zip(*self._rounds, strict=True))
         period = max(0.0, many - one) / (self._KERNELS - 1)
@@ -69,7 +78,8 @@ class HeldClock:
         self.calibration = Calibration()
         self.habits: dict[tuple[str, Node, int], Habit] = {}
 
-    def remember(self, key: tuple[str, Node, int], habit: Habit) -> Habit:
+    def remember(self, key: tuple[str, Node, int], host_ns: tuple[int, ...], watch: bool) -> Habit:
+        habit = Habit(host_ns, watch)
         if len(self.habits) < 4 * MAX_MARKS:
             self.habits[key] = habit
         return habit
@@ -87,34 +97,42 @@ class Rehearsal(Listener):
         self._phase = phase
         self._left_bytes = left_bytes
         self._turns: dict[Node, int] = {}
-        self._node: Node | None = None
-        self._since = 0
-        self._memory: tuple[int, int] | None = None
+        # For each mark: when it came, the allocator's counts, the new owner, and when that took over.
+        self._marks: list[tuple[int, tuple[int, int] | None, Node | None, int]] = []
 
-    def moved(self, node: Node) -> None:
-        self.pause()
-        self._node, self._since = node, self._held.clock()
+    def moved(self, node: Node | None) -> None:
+        now = self._held.clock()
+        if self._left_bytes is None:
+            self._marks.append((now, None, node, now))
+        else:
+            self._marks.append((now, self._held.device.allocated(), node, self._held.clock()))
+        if len(self._marks) > MAX_MARKS:
+            self._learn()
 
     def pause(self) -> None:
-        ns = self._held.clock() - self._since
-        node, self._node = self._node, None
-        before = self._memory
-        if self._left_bytes is not None:
-            self._memory = self._held.device.allocated()
-        if node is None:
-            return
-        self._turns[node] = turn = self._turns.get(node, 0) + 1
-        key = self._phase, node, turn
-        habit = self._held.habits.get(key)
-        if habit is None:
-            habit = self._held.remember(key, Habit([ns], watch=ns > _WATCH_FROM_NS))
-        elif ns > _SLOWDOWN_NS + 2 * habit.host_ns[0] and len(habit.host_ns) == 1:
-            habit.host_ns, habit.watch = [ns], True
-        if before and self._memory and self._left_bytes is not None:
-            # An optimizer allocates for many tensors with each kernel.
-            habit.allocations = 0 if node.label.kind == "optimizer" else self._memory[1] - before[1]
-            while node is not None and node.direction == "forward":
-                self._left_bytes[node] = self._left_bytes.get(node, 0) + self._memory[0] - before[0]
-                node = node.parent
+        self.moved(None)
 
-    end = pause
+    def end(self) -> None:
+        self.pause()
+        self._learn()
+
+    def _learn(self) -> None:
+        """All at once, which costs far less than between the model's calls."""
+        held, turns, left_bytes = self._held, self._turns, self._left_bytes
+        for (_, before, node, since), (until, after, _, _) in pairwise(self._marks):
+            if node is None:
+                continue
+            turns[node] = turn = turns.get(node, 0) + 1
+            key, ns = (self._phase, node, turn), until - since
+            habit = held.habits.get(key)
+            if habit is None:
+                habit = held.remember(key, (ns,), ns > _WATCH_FROM_NS)
+            elif ns > _SLOWDOWN_NS + 2 * habit.host_ns[0] and len(habit.host_ns) == 1:
+                habit.host_ns, habit.watch = (ns,), True
+            if before and after and left_bytes is not None:
+                # An optimizer allocates for many tensors with each kernel.
+                habit.allocations = 0 if node.label.kind == "optimizer" else after[1] - before[1]
+                while node is not None and node.direction == "forward":
+                    left_bytes[node] = left_bytes.get(node, 0) + after[0] - before[0]
+                    node = node.parent
+        del self._marks[:-1]

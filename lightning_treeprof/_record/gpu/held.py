@@ -6,21 +6,18 @@ and an interval counts only if all its work was queued before the GPU reached it
 """
 
 import sys
-from collections import Counter
-from dataclasses import dataclass, field
+from bisect import bisect_right
 from threading import get_ident
 from types import FrameType
 from typing import Any
 
 import torch
 
-from ..._progress import progress
 from ..detail import MAX_MARKS, Listener
 from ..nodes import Node
-from ..timeline import Cells, cell_of
 from ..torch_private import never_compiled
-from .habits import Habit, HeldClock
-from .idle import Stretch, explain_idle
+from .habits import HeldClock
+from .reading import Gap, Reading
 
 _UNKNOWN_NS = 3_000_000  # the host time assumed for a gap that was never seen
 _SAFETY = 1.3
@@ -30,40 +27,8 @@ _LONGEST_HOLD_NS = 100_000_000
 _LONGEST_DATA_HOLD_NS = 2_000_000  # a loader's wait varies too much to be worth holding through
 _TRUST = 0.9  # the share of a gap's last GPU time that is counted on as lead
 _BLOCKED_NS = 50_000
-_NEGLIGIBLE_NS = 30_000
-_FASTEST_GHZ = 5.0
 _MAX_TICKS = 5_000
 _LAUNCH_NS = 3_000  # no kernel is launched in less
-_NO_KERNEL_NS = 700  # nor run
-
-
-class _Gap:
-    """The time from one mark to the next."""
-
-    __slots__ = ("node", "habit", "start", "since", "parts", "stretches", "host_ns", "starved", "elsewhere")
-
-    def __init__(self, node: Node, habit: Habit) -> None:
-        self.node = node
-        self.habit = habit
-        self.start: Any = None
-        self.since = self.host_ns = 0
-        # The events around each part; a gap has several if it had to be held again.
-        self.parts: list[tuple[Any, Any]] = []
-        # Host time of each finished stretch; all but the gap's last ended in a synchronization.
-        self.stretches: list[int] = []
-        self.starved = self.elsewhere = False
-
-
-@dataclass
-class Reading:
-    """The GPU's side of one held step."""
-
-    cells: Cells = field(default_factory=dict)
-    unmeasured: set[Node] = field(default_factory=set)
-    other_queue: set[Node] = field(default_factory=set)
-    syncs: Counter[Node] = field(default_factory=Counter)
-    idle_ns: dict[Node, int] = field(default_factory=dict)
-    sync_idle_ns: int = 0
 
 
 class HeldStep(Listener):
@@ -76,17 +41,20 @@ class HeldStep(Listener):
         self._clock = held.clock
         self._phase = phase
         self._turns: dict[Node, int] = {}
-        self._gap: _Gap | None = None
-        self._gaps: list[_Gap] = []
+        self._gap: Gap | None = None
+        self._gaps: list[Gap] = []
         self._events: list[Any] = []
         self._spins: list[tuple[Any, Any, int]] = []
         self._probes: list[Any] = []
         # The host time until which the GPU is sure to have work.
         self._busy_until = 0.0
+        # The events that start gaps with known work, and the step's known work before each and in all.
+        self._milestones: list[Any] = []
+        self._work_before: list[float] = []
+        self._work_ns = 0.0
         self._watcher: int | None = None
         self._last_tick = self._ticks = 0
         self._reading = Reading()
-        self._stretches: list[Stretch] = []
         self._device.bind()
 
     def _stamp(self) -> Any:
@@ -104,31 +72,35 @@ class HeldStep(Listener):
             end = None
         self._turns[node] = turn = self._turns.get(node, 0) + 1
         key = self._phase, node, turn
-        habit = self._held.habits.get(key) or self._held.remember(key, Habit([_UNKNOWN_NS], watch=False))
-        self.expected_ns += habit.queue_ns or 0
-        self._gap = gap = _Gap(node, habit)
+        self._gap = gap = Gap()
+        gap.node = node
+        gap.habit = habit = self._held.habits.get(key) or self._held.remember(key, (_UNKNOWN_NS,), False)
         if not on_queue:
             gap.elsewhere = True
-        else:
+            gap.since = self._clock()
+            return
+        gap.start, gap.since = end, self._clock()
+        if end is None or gap.since + habit.host_ns[0] * _SAFETY + _MARGIN_NS > self._busy_until:
             self._hold(gap, end, habit.host_ns[0])
-            if habit.watch and node.label.kind != "data" and sys.getprofile() is None:
-                self._watcher, self._ticks, self.watched = get_ident(), 0, True
-                sys.setprofile(self._tick)
-        gap.since = self._last_tick = self._clock()
+        if habit.watch and node.label.kind != "data" and sys.getprofile() is None:
+            self._watcher, self._ticks, self._last_tick = get_ident(), 0, gap.since
+            self.watched = True
+            sys.setprofile(self._tick)
 
     def pause(self) -> None:
         self._close(self._device.on_timed_queue())
 
     end = pause
 
-    def _hold(self, gap: _Gap, stamp: Any | None, expected_ns: int) -> None:
+    def _hold(self, gap: Gap, stamp: Any | None, expected_ns: int) -> None:
         """Start a part of the gap, with enough lead for the host to queue all of it."""
         if expected_ns > _LONGEST_DATA_HOLD_NS:
             expected_ns = 0 if gap.node.label.kind == "data" else min(expected_ns, _LONGEST_HOLD_NS)
         if stamp is None:
             stamp = self._stamp()
+        need = expected_ns * _SAFETY + _MARGIN_NS
         lead = self._busy_until - self._clock()
-        if (need := expected_ns * _SAFETY + _MARGIN_NS) > lead:
+        if need > lead and not self._has_backlog(need):
             calibration = self._held.calibration
             ns = need - max(0.0, lead) + _TOP_UP_NS
             self._device.spin(cycles := int(ns * calibration.cycles_per_ns))
@@ -139,8 +111,17 @@ class HeldStep(Listener):
             if not self._probes and (probes := calibration.queue_probes(self._device, self._stamp)):
                 self._probes = probes
                 return self._hold(gap, probes[-1], expected_ns)
-        gap.start = stamp
+        gap.start, gap.since = stamp, self._clock()
         return None
+
+    def _has_backlog(self, need: float) -> bool:
+        """Whether real work already holds the GPU for that long, as it does where the host runs ahead."""
+        index = bisect_right(self._work_before, self._work_ns - need - _TOP_UP_NS) - 1
+        now = self._clock()
+        if index < 0 or self._device.reached(self._milestones[index]):
+            return False
+        self._busy_until = now + self._work_ns - self._work_before[index]
+        return True
 
     def _close(self, on_queue: bool) -> Any | None:
         """End the open gap. Returns the event that ends it, if there is one."""
@@ -152,7 +133,7 @@ class HeldStep(Listener):
         gap, self._gap = self._gap, None
         if gap is None:
             return None
-        gap.stretches.append(host_ns := gap.host_ns + now - gap.since)
+        gap.stretches += (host_ns := gap.host_ns + now - gap.since,)
         self._gaps.append(gap)
         if gap.elsewhere or (not on_queue and self._device.is_capturing()):
             gap.elsewhere = True
@@ -163,12 +144,16 @@ class HeldStep(Listener):
         if as_usual and habit.queue_ns == 0:
             return gap.start
         end = self._stamp()
-        gap.parts.append((gap.start, end))
+        gap.parts += ((gap.start, end),)
+        self.expected_ns += habit.queue_ns or 0
         if (not as_usual or now > self._busy_until - _MARGIN_NS / 2) and self._device.reached(gap.start):
             gap.starved = True
             self._busy_until = now
-        elif len(gap.parts) == 1:
-            self._busy_until += _TRUST * (habit.queue_ns or 0)
+        elif habit.queue_ns and len(gap.parts) == 1:
+            self._milestones.append(gap.start)
+            self._work_before.append(self._work_ns)
+            self._work_ns += _TRUST * habit.queue_ns
+            self._busy_until += _TRUST * habit.queue_ns
         return end
 
     @never_compiled
@@ -192,14 +177,14 @@ class HeldStep(Listener):
             sys.setprofile(None)
         self._last_tick = self._clock()
 
-    def _renew(self, gap: _Gap, now: int, *, in_torch: bool) -> None:
+    def _renew(self, gap: Gap, now: int, *, in_torch: bool) -> None:
         if not self._device.reached(gap.start):
             return
         drained = now - self._last_tick > _BLOCKED_NS and self._device.is_idle()
         end = self._stamp()
-        gap.parts.append((gap.start, end))
+        gap.parts += ((gap.start, end),)
         if drained and in_torch:
-            gap.stretches.append(gap.host_ns + self._last_tick - gap.since)
+            gap.stretches += (gap.host_ns + self._last_tick - gap.since,)
             gap.host_ns = 0
         else:
             gap.host_ns += now - gap.since
@@ -207,7 +192,6 @@ class HeldStep(Listener):
         self._busy_until = now
         expected = gap.habit.host_ns
         self._hold(gap, end, expected[min(len(gap.stretches), len(expected) - 1)])
-        gap.since = self._clock()
 
     def is_done(self, *, wait: bool) -> bool:
         if self._events and wait:
@@ -217,48 +201,16 @@ class HeldStep(Listener):
     def read(self) -> Reading:
         """Only once the step is done."""
         self._absorb()
-        reading = self._reading
-        for node in reading.unmeasured:
-            cell_of(reading.cells, node).self_ns = 0
-        reading.idle_ns, reading.sync_idle_ns = explain_idle(self._stretches)
-        return reading
+        self._reading.finish()
+        return self._reading
 
     def _absorb(self) -> None:
-        """Sum the finished gaps in place, learn their habits, and give their events back to the pool."""
-        elapsed, calibration = self._device.elapsed_ns, self._held.calibration
-        if self._probes:
-            calibration.read_probes(self._device, self._probes)
-        if spins := self._spins[:4]:
-            rate = max(cycles / max(elapsed(a, b), 1.0) for a, b, cycles in spins)
-            # One bad reading must not turn the next hold into minutes.
-            calibration.cycles_per_ns = min(rate, _FASTEST_GHZ)
-        del self._stretches[:]
-        for gap in progress(self._gaps, "reading GPU events"):
-            queue_ns = 0.0
-            for start, end in gap.parts:
-                queue_ns += max(0.0, elapsed(start, end) - calibration.blank_ns)
-            self._learn(gap, queue_ns if queue_ns > _NO_KERNEL_NS else 0)
+        """Sum the finished gaps in place, and give their events back to the pool."""
+        self._held.calibration.read(self._device, self._probes, self._spins[:4])
+        self._reading.add(self._gaps, self._held)
         self._held.pool += self._events
         self._gaps, self._events, self._spins, self._probes = [], [], [], []
-
-    def _learn(self, gap: _Gap, queue_ns: float) -> None:
-        reading, habit, node = self._reading, gap.habit, gap.node
-        if gap.elsewhere:
-            reading.other_queue.add(node)
-            reading.unmeasured.add(node)
-        elif gap.starved and queue_ns > _NEGLIGIBLE_NS:
-            reading.unmeasured.add(node)
-            habit.host_ns, habit.watch = gap.stretches, True
-        else:
-            habit.host_ns, habit.queue_ns, habit.watch = gap.stretches, queue_ns, len(gap.parts) > 1
-        known_ns = 0 if gap.elsewhere else habit.queue_ns or 0
-        cell = reading.cells.get(node) or cell_of(reading.cells, node)
-        if known_ns:
-            cell.self_ns += round(self._held.calibration.kernel_ns(known_ns, habit.allocations or 1))
-        if syncs := len(gap.stretches) - 1:
-            reading.syncs[node] += syncs
-        for turn, host_ns in enumerate(gap.stretches):
-            self._stretches.append((node, host_ns, 0 if turn else round(known_ns), turn < syncs))
+        self._milestones, self._work_before = [], []
 
 
 def _is_torchs(builtin: object) -> bool:

@@ -1,6 +1,5 @@
 """Where an unheld GPU would have run out of work, from a held step's host and GPU times."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from ..nodes import Node
@@ -19,15 +18,15 @@ def explain_idle(stretches: Sequence[Stretch]) -> tuple[dict[Node, int], int]:
     return idle, max(0, sum(idle.values()) - unavoidable)
 
 
-def _replay(stretches: Sequence[Stretch]) -> Counter[Node]:
+def _replay(stretches: Sequence[Stretch]) -> dict[Node, int]:
     """Play the step twice, so that the second time starts with the backlog of a step before it."""
     backlog = 0
-    for _ in range(2):
-        idle: Counter[Node] = Counter()
+    idle: dict[Node, int] = {}
+    for counts in (False, True):
         for node, host_ns, gpu_ns, syncs in stretches:
             backlog += gpu_ns - host_ns
-            if backlog < 0:
-                idle[node] -= backlog
+            if backlog < 0 and counts:
+                idle[node] = idle.get(node, 0) - backlog
             if backlog < 0 or syncs:
                 backlog = 0
     return idle

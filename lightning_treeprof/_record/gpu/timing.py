@@ -86,7 +86,7 @@ class GpuTiming:
             if stratum is None:
                 continue
             ledger.add_reading(*stratum, reading)
-            if reading.other_queue:
+            if reading.used_other_queue:
                 note = "Rows that ran on a side stream or in a CUDA graph capture have no GPU time."
                 self.notes[note] = None
 

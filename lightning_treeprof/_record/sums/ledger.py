@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..._report.model import STEP_PHASES, Compilation, Gpu, Row, SlowStep, Tree
-from ..gpu.held import Reading
+from ..gpu.reading import Reading
 from ..nodes import Node
 from ..timeline import Cells
 from .patterns import Pattern, TapedStep

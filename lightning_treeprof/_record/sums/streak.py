@@ -18,6 +18,9 @@ class Streak:
         # How many more steps may begin without the session hearing of it, and until when.
         self.left = 0
         self.deadline = 0.0
+        # It also ends after a run of slow steps: what counts as slow, and the run so far.
+        self.slow_ns = 0.0
+        self.slower_steps = self.step_began = 0
         # For each finished step: the tape's length and the time at its end, and what the ledger needs.
         self.ends: list[tuple[int, int, bool, int | None]] = []
         self._timeline = timeline

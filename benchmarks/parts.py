@@ -53,17 +53,14 @@ def _added_to_a_step(callbacks: int) -> dict[str, Any]:
         "simple": SimpleProfiler,
     }
     means: dict[str, list[float]] = {name: [] for name in makers}
-    for _, (name, make) in itertools.product(range(25), makers.items()):
-        starts = workloads.fit(job, 600, 1, make(), [L.Callback() for _ in range(callbacks)]).starts
-        # A mean over 500 steps, since the profiler adds steps up in bursts.
-        means[name].append(1e6 * (starts[-1] - starts[-501]) / 500)
-    base = means.pop("none")
-    added = {name: [a - b for a, b in zip(times, base, strict=True)] for name, times in means.items()}
-    return {
-        "step_us": statistics.median(base),
-        **{f"{name}_us": statistics.median(times) for name, times in added.items()},
-        "treeprof_quartiles_us": statistics.quantiles(added["treeprof"])[::2],
-    }
+    for _, (name, make) in itertools.product(range(40), makers.items()):
+        starts = workloads.fit(job, 350, 1, make(), [L.Callback() for _ in range(callbacks)]).starts
+        # A mean over 250 steps, since the profiler adds that many up at once.
+        means[name].append(1e6 * (starts[-1] - starts[-251]) / 250)
+    # Other work on the machine only ever adds time, so the fastest rounds are compared.
+    best = {name: statistics.mean(sorted(times)[:5]) for name, times in means.items()}
+    base = best.pop("none")
+    return {"step_us": base, **{f"{name}_us": us - base for name, us in best.items()}}
 
 
 def many_modules(count: int) -> workloads.Job:

@@ -66,11 +66,11 @@ def clock(monkeypatch):
     import jobs
 
     from lightning_treeprof._record import session
-    from lightning_treeprof._record.sums import books
+    from lightning_treeprof._record.sums import overhead
 
     fake = jobs.FakeClock()
     monkeypatch.setattr(session, "perf_counter_ns", fake)
-    monkeypatch.setattr(books, "_cost_of_a_call", lambda: 0)
+    monkeypatch.setattr(overhead, "_cost_of_a_call", lambda: 0)
     monkeypatch.setattr(jobs, "wait", fake.wait)
     return fake
 

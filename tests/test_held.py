@@ -207,3 +207,34 @@ def test_marks_past_the_cap_are_summed_in_place(gpu, monkeypatch):
         for _ in range(100):
             model(None)
     assert gpu_ms(prof.report) == pytest.approx([100])
+
+
+def test_a_backlog_of_real_work_spares_the_spins(gpu):
+    spins, spin = [], gpu.spin
+    gpu.spin = lambda cycles: (spins.append(cycles / 1.7e6), spin(cycles))
+    model = nn.Sequential(*(Layer(gpu, 0.1 if index < 5 else 0.9, 0.5) for index in range(40)))
+
+    def spun_ms(backlog_ms):
+        with tp.profile(model, every_n_steps=1) as prof:
+            for _ in range(8):
+                spins.clear()
+                gpu.synchronize()
+                gpu.launch(backlog_ms)
+                model(None)
+                prof.step()
+            gpu.synchronize()
+        assert gpu_ms(prof.report) == pytest.approx([0.5] * 40)
+        return sum(spins)
+
+    assert spun_ms(backlog_ms=0) > 12
+    assert spun_ms(backlog_ms=50) < 2
+
+
+def test_a_cost_that_the_gpus_backlog_hides_is_not_stated(gpu, monkeypatch):
+    monkeypatch.setattr("lightning_treeprof._record.sums.overhead._cost_of_a_call", lambda: 200_000)
+
+    def stated_ms(host_ms, gpu_ms):
+        report = run(gpu, [Layer(gpu, host_ms, gpu_ms) for _ in range(20)], every_n_steps=5, warmup_steps=0)
+        return 10 * report.overhead_pct * report.wall_s
+
+    assert 0 < stated_ms(host_ms=0.1, gpu_ms=1) < stated_ms(host_ms=1, gpu_ms=0.1) / 3

@@ -65,6 +65,16 @@ def test_tensorboard_gets_text_and_scalars_on_the_step_axis_of_self_log(clock, t
         assert [int(row["step"]) for row in csv.DictReader(file) if row["treeprof/train/step_ms"]] == axis
 
 
+def test_a_loggers_prefix_and_its_own_log_metrics_are_respected():
+    class Renaming(TensorBoardLogger):
+        def log_metrics(self, metrics, step=None):
+            super().log_metrics({f"mine/{tag}": value for tag, value in metrics.items()}, step)
+
+    fit(logger=[TensorBoardLogger("a", prefix="first"), Renaming("b")])
+    assert "first-treeprof/train/step_ms" in events("a/lightning_logs/version_0").Tags()["scalars"]
+    assert "mine/treeprof/train/step_ms" in events("b/lightning_logs/version_0").Tags()["scalars"]
+
+
 def test_two_optimizers_do_not_double_the_step_axis():
     from foreign_models import GAN
 

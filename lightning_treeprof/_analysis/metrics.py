@@ -1,10 +1,9 @@
 """The headline figures of a record."""
 
-from .._report.model import STEP_HOOKS, Record, Tree
+from .._report.model import GPU_BOUND, STEP_HOOKS, Record, Tree
 from .rows import module_tree
 
 # Above this share, the GPU sets the pace and the host's waits are for it.
-GPU_BOUND = 0.8
 
 PARTS = ("data", "forward", "backward", "optimizer", "callbacks", "comm")
 _PART_OF_KIND = {

@@ -1,6 +1,5 @@
 """Trees for display: the call tree as recorded, and the module tree that groups its rows by module."""
 
-import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -72,7 +71,7 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
     links: list[tuple[Item, Item]] = []
     roots: list[Item] = []
 
-    def item_at(key: tuple[str, ...], row: Row | None, *, is_root: bool = False) -> Item:
+    def make_item(key: tuple[str, ...], *, is_root: bool) -> Item:
         """Keys are a module's name, then the names of regions. Missing holders are made on the way."""
         missing = []
         while key not in items:
@@ -84,11 +83,13 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
         for new in reversed(missing):
             name = new[-1] if len(new) > 1 else new[0].rpartition(".")[2] or model or "model"
             item = items[new] = Item(name, None, cuda=Times() if on_gpu else None, own_cuda_absent=on_gpu)
-            (holder.children if holder else roots).append(item)
-            links.extend([(holder, item)] if holder else [])
+            if holder:
+                holder.children.append(item)
+                links.append((holder, item))
+            else:
+                roots.append(item)
             holder = item
         assert holder is not None
-        holder.row = holder.row or row
         return holder
 
     keys: list[tuple[str, ...] | None] = []
@@ -108,7 +109,9 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
             continue
         is_own_row = key != above and row.kind != "backward"
         is_root = not hook_is_root and above is None and "." not in key[0]
-        item = item_at(key, row if is_own_row else None, is_root=is_root)
+        item = items.get(key) or make_item(key, is_root=is_root)
+        if is_own_row and item.row is None:
+            item.row = row
         backward = row.direction == "backward"
         _add_own(item.cpu, row.self_ns * per_step, backward)
         if item.cuda and row.gpu and row.gpu.self_ns is not None:
@@ -223,7 +226,8 @@ def summed(members: Sequence[Item], *, keep_children: bool) -> Item:
 
 
 def _sum_of(members: Sequence[Item]) -> Item:
-    result = dataclasses.replace(members[0], calls=0.0, cpu=Times(), cuda=None, left_bytes=None, children=[])
+    first = members[0]
+    result = Item(first.name, first.row, own_cuda_absent=True, index=first.index)
     for member in members:
         result.calls += member.calls
         result.cpu.add(member.cpu, own=True)

@@ -55,10 +55,29 @@ class Scalars:
 
 
 def send(logger: Any, scalars: dict[str, float], stage: str, text: str, step: int) -> None:
-    logger.log_metrics(dict(scalars), step=step)
-    if any(cls.__name__ in ("TensorBoardLogger", "OwnTensorBoard") for cls in type(logger).__mro__):
+    is_tensorboard = any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
+    if isinstance(logger, OwnTensorBoard) or (is_tensorboard and _logs_as_usual(logger)):
+        _add_scalars(logger.experiment, scalars, step)
+    else:
+        logger.log_metrics(dict(scalars), step=step)
+    if isinstance(logger, OwnTensorBoard) or is_tensorboard:
         logger.experiment.add_text(f"treeprof/{stage}", _fenced(text), step)
     logger.save()
+
+
+def _logs_as_usual(logger: Any) -> bool:
+    is_stock = getattr(logger.log_metrics, "__qualname__", "") == "TensorBoardLogger.log_metrics"
+    is_torchs = type(logger.experiment).__module__ == "torch.utils.tensorboard.writer"
+    has_prefix = getattr(logger, "_prefix", True)
+    return is_stock and is_torchs and logger.experiment.file_writer is not None and not has_prefix
+
+
+def _add_scalars(writer: Any, scalars: dict[str, float], step: int) -> None:
+    """As one event. The writer opens its file anew for each, and `add_scalar` makes one a value."""
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+    writer.file_writer.add_summary(Summary(value=values), step)
 
 
 def _fenced(text: str) -> str:
@@ -81,10 +100,6 @@ class OwnTensorBoard:
 
             self._writer = SummaryWriter(self._folder)
         return self._writer
-
-    def log_metrics(self, metrics: dict[str, float], step: int) -> None:
-        for tag, value in metrics.items():
-            self.experiment.add_scalar(tag, value, step)
 
     def save(self) -> None:
         self.experiment.flush()

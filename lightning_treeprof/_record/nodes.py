@@ -1,9 +1,8 @@
 """The shape of the call tree: which rows exist. It holds no times, and all phases share it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from .._report.model import MAX_DEPTH, Row
+from .._report.model import MAX_DEPTH, Gpu, Row
 
 MAX_NAMED_ROWS = 2_000
 MAX_MODULE_ROWS = 200_000
@@ -11,6 +10,9 @@ MAX_NAME_LENGTH = 200
 
 # The roles in which a module or region has a row.
 CALL, BACKWARD, RECOMPUTE = "", "backward", "recompute"
+
+# A row's shortest and longest call, and the deviation over steps of its total and of its self time.
+Spread = tuple[int | None, int | None, int | None, int | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -80,13 +82,19 @@ class Node:
         # The row that holds this one's time on a step that sees no modules.
         self.plain: Node = self
 
-    def row(self, parent: int, calls: int, self_ns: int, *spread: int | None, **more: Any) -> Row:
+    def row(
+        self,
+        parent: int,
+        calls: int,
+        self_ns: int,
+        spread: Spread,
+        left_bytes: int | None = None,
+        gpu: Gpu | None = None,
+    ) -> Row:
         label = self.label
-        kind = "recompute" if self.role == RECOMPUTE else label.kind
-        low, high, std, self_std = spread or (None, None, None, None)
         return Row(
-            parent, self.name, kind, calls, self_ns, low, high, std, self_std,
-            self.direction, label.module, label.class_name, label.source, label.compiled, **more,
+            parent, self.name, "recompute" if self.role == RECOMPUTE else label.kind, calls, self_ns, *spread,
+            self.direction, label.module, label.class_name, label.source, label.compiled, left_bytes, gpu,
         )  # fmt: skip
 
     def is_above(self, other: "Node") -> bool:

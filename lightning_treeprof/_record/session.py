@@ -356,7 +356,7 @@ class Session:
             trees=tuple(trees),
             model=self._catalog.model_name,
             device=self._gpu.name,
-            overhead_ns=round(self._books.overhead_ns),
+            overhead_ns=self._books.overhead.stated_ns(ledger),
             peak_bytes=self._gpu.peak_bytes(),
             workers=self.workers,
             view=self._options.view,

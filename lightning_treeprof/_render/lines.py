@@ -11,6 +11,7 @@ ABSENT = "-"
 
 # Control and direction characters, line separators and lone surrogates: none may act in a report.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NARROW = re.compile("[ -~├└│─]*")
 
 
 class Line(NamedTuple):
@@ -27,7 +28,7 @@ def printable(text: str) -> str:
 
 
 def width(text: str) -> int:
-    if text.isascii():
+    if _NARROW.fullmatch(text):
         return len(text)
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 

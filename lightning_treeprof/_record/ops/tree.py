@@ -97,12 +97,9 @@ class OpsTally:
             position = len(rows)
             if isinstance(item, Node):
                 calls = sums[item].calls if item in sums else 0
-                rows.append(
-                    item.row(
-                        parent, calls, place.self_ns, *blend.extremes(item), None, None,
-                        gpu=gpu, counters=self._counters(place),
-                    )
-                )  # fmt: skip
+                low, high, _, _ = blend.of(item)[1]
+                row = item.row(parent, calls, place.self_ns, (low, high, None, None), gpu=gpu)
+                rows.append(row._replace(counters=self._counters(place)))
                 nodes = [node for node in item.children.values() if node in sums or node in self._owners]
                 below = [(node, "", self._owners.get(node) or _Place(), position) for node in nodes]
             else:

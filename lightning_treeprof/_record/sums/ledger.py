@@ -10,7 +10,7 @@ from ..gpu.reading import Reading
 from ..nodes import Node
 from ..timeline import Cells
 from .patterns import Pattern, TapedStep
-from .tally import Blend, Histogram, Tally, merge, walk
+from .tally import Blend, Histogram, Tally, walk, without_modules
 
 _SLOW_STEPS_KEPT = 3
 _SLOW_FACTOR = 3
@@ -66,8 +66,12 @@ class Ledger:
     def has_steps(self) -> bool:
         return bool(self._steps)
 
+    def mean_step_ns(self, phase: str) -> float | None:
+        steps = self._steps.get(phase)
+        return steps.tally.sums[self.root].total_ns / steps.tally.steps if steps else None
+
     def add_between(self, cells: Cells) -> None:
-        merge(cells, self._between, plain=True)
+        without_modules(cells, self._between)
 
     def add_step(self, phase: str, index: int, cells: Cells, ns: int, samples: int | None) -> None:
         steps = self._steps[phase]
@@ -147,13 +151,11 @@ class Ledger:
         scales = [(s, steps * s.occurred / occurred / s.gpu.steps) for s in timed]
         rows = []
         for node, parent in walk(self.root, calls):
-            own, std, self_std = host.moments(node)
+            own, spread = host.of(node)
+            on_gpu = _gpu_row(node, gpu, scales, steps) if gpu else None
             rows.append(
-                node.row(
-                    parent, calls[node], round(own * steps), *host.extremes(node), std, self_std,
-                    left_bytes=left_bytes.get(node), gpu=gpu and _gpu_row(node, gpu, scales, steps),
-                )
-            )  # fmt: skip
+                node.row(parent, calls[node], round(own * steps), spread, left_bytes.get(node), on_gpu)
+            )
         return Tree(
             phase,
             "sampled",
@@ -183,10 +185,12 @@ class Ledger:
 
 
 def _gpu_row(node: Node, gpu: Blend, scales: list[tuple[_Stratum, float]], steps: int) -> Gpu:
-    own, std, self_std = gpu.moments(node)
-    idle_ns = round(sum(s.idle_ns[node] * scale for s, scale in scales))
-    syncs = sum(s.syncs[node] for s, _ in scales)
-    missed = sum(s.unmeasured[node] for s, _ in scales)
+    own, (_, _, std, self_std) = gpu.of(node)
+    idle_ns = syncs = missed = 0
+    for stratum, scale in scales:
+        idle_ns += round(stratum.idle_ns.get(node, 0) * scale)
+        syncs += stratum.syncs.get(node, 0)
+        missed += stratum.unmeasured.get(node, 0)
     if not missed:
         return Gpu(round(own * steps), std, self_std, idle_ns, syncs)
     if missed == gpu.steps:
@@ -195,13 +199,11 @@ def _gpu_row(node: Node, gpu: Blend, scales: list[tuple[_Stratum, float]], steps
 
 
 def _exact_rows(root: Node, tally: Tally) -> tuple[Row, ...]:
-    blend = Blend([(tally, 1)])
-    rows = []
-    for node, parent in walk(root, tally.sums):
-        entry = tally.sums[node]
-        _, std, self_std = blend.moments(node)
-        rows.append(node.row(parent, entry.calls, entry.self_ns, *blend.extremes(node), std, self_std))
-    return tuple(rows)
+    blend, sums = Blend([(tally, 1)]), tally.sums
+    return tuple(
+        node.row(parent, sums[node].calls, sums[node].self_ns, blend.of(node)[1])
+        for node, parent in walk(root, sums)
+    )
 
 
 def one_step_tree(phase: str, tree: str, root: Node, cells: Cells, epoch: int) -> Tree:

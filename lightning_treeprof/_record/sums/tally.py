@@ -3,8 +3,8 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 
-from ..nodes import Node
-from ..timeline import NEVER, Cell, Cells, cell_of
+from ..nodes import Node, Spread
+from ..timeline import NEVER, Cells, cell_of
 
 
 class Sum:
@@ -54,30 +54,26 @@ class Blend:
         self.steps = sum(tally.steps for tally, _ in parts)
         self._parts = [(tally.sums, share / weight / tally.steps) for tally, share in parts]
 
-    def moments(self, node: Node) -> tuple[float, int | None, int | None]:
-        """Mean self time per step, and the spread over steps of the total and of the self time."""
+    def of(self, node: Node) -> tuple[float, Spread]:
+        """Mean self time per step, and the row's spread."""
         own = own_squares = total = total_squares = 0.0
+        low, high = NEVER, -1
         for sums, factor in self._parts:
             if entry := sums.get(node):
                 own += entry.self_ns * factor
                 own_squares += entry.self_squares * factor
                 total += entry.total_ns * factor
                 total_squares += entry.total_squares * factor
-        if self.steps < 2:
-            return own, None, None
-        unbias = self.steps / (self.steps - 1)
-        return (
-            own,
-            round(math.sqrt(max(0.0, total_squares - total * total) * unbias)),
-            round(math.sqrt(max(0.0, own_squares - own * own) * unbias)),
-        )
-
-    def extremes(self, node: Node) -> tuple[int | None, int | None]:
-        low, high = NEVER, -1
-        for sums, _ in self._parts:
-            if entry := sums.get(node):
-                low, high = min(low, entry.min_ns), max(high, entry.max_ns)
-        return (low, high) if high >= 0 else (None, None)
+                if entry.min_ns < low:
+                    low = entry.min_ns
+                if entry.max_ns > high:
+                    high = entry.max_ns
+        std = self_std = None
+        if self.steps > 1:
+            unbias = self.steps / (self.steps - 1)
+            std = round(math.sqrt(max(0.0, total_squares - total * total) * unbias))
+            self_std = round(math.sqrt(max(0.0, own_squares - own * own) * unbias))
+        return own, (low, high, std, self_std) if high >= 0 else (None, None, std, self_std)
 
 
 class Histogram:
@@ -105,13 +101,12 @@ class Histogram:
         return found
 
 
-def merge(cells: Cells, into: Cells, *, plain: bool = False) -> Cells:
-    """Add one step's cells to others. With `plain`, as a step that sees no modules would have had them."""
+def without_modules(cells: Cells, into: Cells) -> Cells:
+    """Add one step's cells to others, as a step that sees no modules would have had them."""
     for node, cell in cells.items():
-        place = node.plain if plain else node
-        target: Cell = into.get(place) or cell_of(into, place)
+        target = into.get(node.plain) or cell_of(into, node.plain)
         target.self_ns += cell.self_ns
-        if not (plain and node.sampled_only):
+        if not node.sampled_only:
             target.calls += cell.calls
             target.min_ns = min(target.min_ns, cell.min_ns)
             target.max_ns = max(target.max_ns, cell.max_ns)

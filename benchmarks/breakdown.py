@@ -10,19 +10,6 @@ _AFTERMATH = 3
 _NEARBY = 20
 
 
-def quarters_pct(profiled: Fit, plain: list[Fit]) -> list[float]:
-    """The slowdown of the mean step, in each quarter of the run."""
-
-    def mean_ms(runs: list[Fit], quarter: int) -> float:
-        times = []
-        for run in runs:
-            count = len(run.step_times)
-            times += run.step_times[count * quarter // 4 : count * (quarter + 1) // 4]
-        return statistics.mean(times)
-
-    return [100 * (mean_ms([profiled], quarter) / mean_ms(plain, quarter) - 1) for quarter in range(4)]
-
-
 def ordinary_step_us(profiled: Fit, plain: list[Fit]) -> float:
     """The median of what a step takes beyond the plain one that ended next."""
     steps = sorted((at, ms) for run in plain for at, ms in zip(run.ended_at, run.step_times, strict=False))

@@ -16,29 +16,32 @@ from . import workloads
 class Lane(L.Callback):
     """One Trainer, with a clock that stands still while it is another's turn."""
 
-    def __init__(self, job: workloads.Job, steps: int, epochs: int, profiler: Any = None) -> None:
+    def __init__(self, job: workloads.Job, steps: int, epochs: int, turn: int, profiler: Any = None) -> None:
         self.job = job.twin()
         self.job.clock = lambda: self.ns() / 1e9
         self.stop = False
         self.result: workloads.Fit | None = None
         self._fit = greenlet(lambda: workloads.fit(self.job, steps, epochs, profiler, [self]))
+        self._turn = turn
         self._parked_ns = self._turn_ends = 0
         self._ended_at: list[float] = []
 
     def ns(self) -> int:
         return time.perf_counter_ns() - self._parked_ns
 
-    def take_turn(self, steps: int) -> None:
-        self._turn_ends += steps
+    def take_turns(self, count: int = 1) -> None:
+        self._turn_ends += count * self._turn
         if (result := self._fit.switch()) is not None:
             self.result, result.ended_at = result, self._ended_at
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
         self._ended_at.append(time.perf_counter())
         # A sampled step has work in flight, which the other lanes would pay for.
-        if len(self._ended_at) < self._turn_ends or board.watching:
+        if len(self._ended_at) % self._turn or board.watching:
             return
         workloads.now(self.job)
+        if len(self._ended_at) < self._turn_ends:
+            return
         start, recorders = time.perf_counter_ns(), list(board.running)
         for recorder in recorders:
             patches.uninstall(recorder)
@@ -52,18 +55,19 @@ class Lane(L.Callback):
 def race(
     job: workloads.Job, steps: int, epochs: int, profiler: Any, turn: int, ratio: int, seconds: float
 ) -> tuple[workloads.Fit, list[workloads.Fit]]:
-    """The profiled fit, and two plain ones, of which one has `turn` steps after `ratio` times as many."""
-    profiled, plain = Lane(job, steps, epochs, profiler), [Lane(job, steps, epochs + 1) for _ in range(2)]
+    """The profiled fit and two plain ones. After a turn of either of those, it takes `ratio` turns."""
+    profiled = Lane(job, steps, epochs, turn, profiler)
+    plain = [Lane(job, steps, epochs + 1, turn) for _ in range(2)]
     session.perf_counter_ns = profiled.ns
     deadline = time.monotonic() + seconds
     for lane in itertools.cycle(plain):
-        lane.take_turn(turn)
-        profiled.take_turn(turn * ratio)
+        lane.take_turns()
+        profiled.take_turns(ratio)
         profiled.stop = time.monotonic() > deadline and len(plain[1].job.starts) > 5
         if profiled.result:
             break
     for lane in plain:
         lane.stop = True
         while not lane.result:
-            lane.take_turn(1)
+            lane.take_turns()
     return profiled.result, [lane.result for lane in plain]

@@ -22,9 +22,9 @@ _PLANS = {"treeprof": (500, 4), "treeprof-short": (50, 40)}
 _PEER_PLAN = (150, 1)
 # These act on every thread or leave the process changed, so their plain runs all come first.
 _LINGERING = ("advanced", "pytorch", "traceml")
-# The steps in a plain turn, and how many times longer a profiled one is; by default, 1 and 1. A turn ends
-# with the GPU drained, so a host that runs ahead needs long ones. Lightning's logging drains it every 50.
-_TURNS = {"resnet50": (50, 3), "gpt2": (5, 3), "gpt2-compiled": (5, 3)}
+# The steps in a turn, and the profiled turns for each plain one; by default, 1 and 1. A turn ends with the
+# GPU drained, so a host that runs ahead needs long ones. Lightning's logging drains it every 50 steps.
+_TURNS = {"resnet50": (50, 3), "gpt2": (10, 3), "gpt2-compiled": (10, 3)}
 
 
 def available_peers() -> list[str]:
@@ -101,10 +101,9 @@ def measure(name: str, peer: str, scale: float, seconds: float) -> dict[str, Any
             ratio = 1 if peer == "simple" else ratio
             profiled, plain = lockstep.race(job, steps, epochs, profiler, turn, ratio, seconds)
     result = {
-        "step_ms": statistics.mean(ms for run in plain for ms in run.step_times),
+        "step_ms": statistics.mean(run.step_ms for run in plain),
         "steps": len(profiled.starts),
         "slowdown_pct": _percent_over(profiled, *plain),
-        "quarters_pct": breakdown.quarters_pct(profiled, plain),
         "control_pct": _percent_over(*plain),
     }
     if name not in _TURNS and peer not in _LINGERING:

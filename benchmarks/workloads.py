@@ -3,7 +3,6 @@
 import importlib
 import itertools
 import logging
-import statistics
 import tempfile
 import time
 import warnings
@@ -55,7 +54,7 @@ class Job(L.LightningModule):
         self.synchronizes = False
         self.starts: list[float] = []
         self.sampled: list[int] = []
-        self.began = 0.0
+        self.began = self.ended = 0.0
         self.clock = time.perf_counter
 
     def twin(self) -> "Job":
@@ -68,6 +67,9 @@ class Job(L.LightningModule):
         self.starts.clear()
         self.sampled.clear()
         self.began = now(self)
+
+    def on_train_end(self) -> None:
+        self.ended = now(self)
 
     def note_step(self) -> None:
         if board.watching:
@@ -146,6 +148,7 @@ def now(job: Job) -> float:
 @dataclass
 class Fit:
     seconds: float  # from the start of training until `fit` returns, reports and summary included
+    step_ms: float  # the mean, with the GPU drained at both ends
     starts: list[float]
     sampled: list[int]
     reports: list[Any]
@@ -158,11 +161,7 @@ class Fit:
 
     def seconds_for(self, steps: int) -> float:
         """How long it would have taken with this many steps. Starting and ending happen once."""
-        return self.seconds + (steps - len(self.starts)) * statistics.mean(self.step_times[1:]) / 1000
-
-    @property
-    def step_ms(self) -> float:
-        return 1000 * self.seconds / len(self.starts)
+        return self.seconds + (steps - len(self.starts)) * self.step_ms / 1000
 
 
 def fit(
@@ -186,4 +185,5 @@ def fit(
             enable_model_summary=False,
         )
         trainer.fit(job, torch.utils.data.DataLoader([job.batch] * steps, batch_size=None))
-        return Fit(now(job) - job.began, list(job.starts), list(job.sampled), tp.load(folder))
+        seconds, step_ms = now(job) - job.began, 1000 * (job.ended - job.starts[0]) / len(job.starts)
+        return Fit(seconds, step_ms, list(job.starts), list(job.sampled), tp.load(folder))

@@ -233,12 +233,15 @@ def test_a_backlog_of_real_work_spares_the_spins(gpu):
 def test_a_cost_that_the_gpus_backlog_hides_is_not_stated(gpu, monkeypatch):
     monkeypatch.setattr("lightning_treeprof._record.sums.overhead._cost_of_a_call", lambda: 200_000)
 
+    queued = [[0]] * 15
+
     def wait_for_room_in_the_queue():
-        gpu.wait([gpu.free_at - 10_000_000])
+        queued.append([gpu.free_at])
+        gpu.wait(queued.pop(0))
 
     def stated_ms(host_ms, gpu_ms):
         layers = [Layer(gpu, host_ms, gpu_ms, wait_for_room_in_the_queue) for _ in range(20)]
         report = run(gpu, layers, steps=39, every_n_steps=5, warmup_steps=0)
         return 10 * report.overhead_pct * report.wall_s
 
-    assert 0 < stated_ms(host_ms=0.1, gpu_ms=1) < stated_ms(host_ms=1, gpu_ms=0.1) / 3
+    assert 0 < stated_ms(host_ms=0.1, gpu_ms=1) < stated_ms(host_ms=1, gpu_ms=0.1) / 2

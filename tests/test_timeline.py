@@ -14,6 +14,7 @@ from lightning_treeprof._record import nodes
 from lightning_treeprof._record.nodes import BACKWARD_PASS, GC, OPTIMIZER, Label, Shape
 from lightning_treeprof._record.sampling import Mode, Sampler
 from lightning_treeprof._record.sums.ledger import Ledger
+from lightning_treeprof._record.switchboard import board
 from lightning_treeprof._record.timeline import Timeline
 from lightning_treeprof._report import codec
 from lightning_treeprof._report.model import Record
@@ -134,6 +135,21 @@ def test_floors_beat_the_budget():
     assert list(run_sampler(sampler, 30, 20, 5)) == [28], "the same, with 0.4 s of validation to come"
     sampler.new_epoch(10**8)
     assert list(run_sampler(sampler, 20, 25, 5)) == [5], "an epoch whose steps got slower"
+
+
+def test_streaks_stop_for_the_floors(clock, monkeypatch):
+    monkeypatch.setattr("lightning_treeprof._record.sums.overhead._cost_of_a_call", lambda: 1000)
+    taken = []
+    with tp.profile(max_overhead=1e-9) as prof:
+        for steps, ms in [(20, 20), (40, 20), (60, 20), (60, 20), (10, 20), (10, 20), (10, 30)]:
+            taken.append([])
+            for index in range(steps):
+                taken[-1] += [index] * board.watching
+                with tp.region("work"):
+                    clock.wait(ms)
+                prof.step()
+            prof.epoch()
+    assert taken == [[0, 2, 3, 4], [], [48], [8], [8], [], [5]]
 
 
 def test_a_fixed_period():

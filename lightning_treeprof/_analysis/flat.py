@@ -60,12 +60,9 @@ def flat(
     entries = entries[:limit]
     if check.flag("total", total):
         grand = _Group("[total]", None, None)
-        grand.calls, grand.total_ns = chosen.steps, chosen.total_ns
-        grand.self_ns, grand.cuda_ns, grand.self_cuda_ns = (
-            chosen.total_ns,
-            chosen.cuda_ns[0],
-            chosen.cuda_ns[0],
-        )
+        grand.calls = chosen.steps
+        grand.total_ns = grand.self_ns = chosen.total_ns
+        grand.cuda_ns = grand.self_cuda_ns = chosen.cuda_ns[0]
         entries.append({**grand.entry(group_by), "share": 1.0 if whole_ns else None})
     return entries
 
@@ -129,13 +126,14 @@ class _Group:
             "self_ms": ms(self.self_ns),
             "min_ms": ms(self.min_ns),
             "max_ms": ms(self.max_ns),
-            "mean_ms": self.total_ns / self.calls / 1e6 if self.calls else None,
+            "mean_ms": self._mean_ms(self.total_ns),
             "cuda_total_ms": ms(self.cuda_ns),
             "cuda_self_ms": ms(self.self_cuda_ns),
-            "cuda_mean_ms": self.cuda_ns / self.calls / 1e6
-            if self.calls and self.cuda_ns is not None
-            else None,
+            "cuda_mean_ms": self._mean_ms(self.cuda_ns),
         }
+
+    def _mean_ms(self, ns: int | None) -> float | None:
+        return ns / self.calls / 1e6 if self.calls and ns is not None else None
 
 
 def _entries(tree: Tree, group_by: str, top_level: bool) -> Iterator[dict[str, Any]]:

@@ -127,18 +127,15 @@ def _wrap(inner: Any, label: Label, sync: bool) -> Any:
         object.__setattr__(loader, "__dict__", inner.__dict__)
         return loader
     names = tuple(name for name in _ON_THE_CLASS if hasattr(type(inner), name))
-    return _proxy_class(_TimedIterator if hasattr(type(inner), "__next__") else _TimedIterable, names)(
-        inner, label, sync
-    )
+    base = _TimedIterator if hasattr(type(inner), "__next__") else _TimedIterable
+    return _proxy_class(base, names)(inner, label, sync)
 
 
 @lru_cache(maxsize=1_024)
 def _assigned_name(code: CodeType, offset: int) -> str | None:
     """The variable or attribute that the call at `offset` is assigned to."""
-    following = [i for i in dis.get_instructions(code) if i.offset > offset and i.opname != "EXTENDED_ARG"][
-        :2
-    ]
-    for position, instruction in enumerate(following):
+    following = [i for i in dis.get_instructions(code) if i.offset > offset and i.opname != "EXTENDED_ARG"]
+    for position, instruction in enumerate(following[:2]):
         name = instruction.argval[0] if isinstance(instruction.argval, tuple) else instruction.argval
         if instruction.opname == "STORE_ATTR" if position else instruction.opname.startswith("STORE_"):
             return name if isinstance(name, str) else None
@@ -201,8 +198,8 @@ def iter(iterable: Any = None, name: str | None = None, *, sync: bool = False, e
 
     @never_compiled
     def annotate(iterable: Any) -> Any:
-        return (
-            iterable if is_dynamo_compiling() else _annotate(iterable, given, sync, enabled, sys._getframe(1))
-        )
+        if is_dynamo_compiling():
+            return iterable
+        return _annotate(iterable, given, sync, enabled, sys._getframe(1))
 
     return annotate

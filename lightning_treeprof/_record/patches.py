@@ -4,7 +4,6 @@ Nothing is put on a model, so copies, pickles and checkpoints hold nothing of th
 """
 
 import functools
-import gc
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,9 +13,9 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from . import torch_private
+from . import pauses, torch_private
 from .detail import Detail
-from .nodes import COMPILE, GC, OPTIMIZER, Label
+from .nodes import OPTIMIZER, Label
 from .recorder import BackwardToken, Recorder
 from .switchboard import board
 from .timeline import Frame
@@ -84,17 +83,7 @@ def _install_core(undo: ExitStack) -> None:
         _module_call_buried = False
     if run_engine := getattr(*torch_private.ENGINE_ENTRY, None):
         _replace(undo, *torch_private.ENGINE_ENTRY, _engine_entry(run_engine))
-    gc.callbacks.append(_on_collection)
-    undo.callback(_discard, gc.callbacks, _on_collection)
-    listen_for_compilation()
-    starts, ends = torch_private.compile_callbacks()
-    undo.callback(_discard, starts, _on_compile_start)
-    undo.callback(_discard, ends, _on_compile_end)
-
-
-def _discard(callbacks: list[Any], callback: object) -> None:
-    if callback in callbacks:
-        callbacks.remove(callback)
+    pauses.install(undo)
 
 
 # Modules
@@ -160,7 +149,7 @@ def _begin_backward(
 ) -> tuple[Recorder, BackwardToken] | None:
     recorder = board.here()
     # While compiling, torch runs backward passes of its own on fake tensors.
-    if recorder is None or _pause_starts.compile is not None:
+    if recorder is None or pauses.is_compiling():
         return None
     try:
         inputs = args[3] if len(args) > 3 else kwargs.get("inputs")
@@ -230,53 +219,3 @@ def _timed(method: Callable[..., Any], label: Label) -> Callable[..., Any]:
             _mark(label, False)
 
     return timed
-
-
-# Pauses
-
-
-class _PauseStarts(threading.local):
-    collection: int | None = None
-    compile: int | None = None
-
-
-_pause_starts = _PauseStarts()
-
-
-def _pause(label: Label, start: int | None, starting: bool) -> int | None:
-    """Note a pause's end, or return its start."""
-    if (recorder := board.here()) is None:
-        return None
-    now = recorder.timeline.clock()
-    if not starting and start is not None:
-        recorder.timeline.note_pause(label, start, now)
-    return now if starting else None
-
-
-@never_compiled
-def _on_collection(phase: str, _: object) -> None:
-    _pause_starts.collection = _pause(GC, _pause_starts.collection, phase == "start")
-
-
-@never_compiled
-def _on_compile_start(arguments: object = None) -> None:
-    _pause_starts.compile = _pause(COMPILE, None, True)
-    if (recorder := board.here()) and torch_private.is_recompilation(arguments):
-        recorder.recompiled = True
-
-
-@never_compiled
-def _on_compile_end(_: object = None) -> None:
-    _pause_starts.compile = _pause(COMPILE, _pause_starts.compile, False)
-
-
-compile_listeners: list[Any] = []
-
-
-def listen_for_compilation() -> None:
-    """Called before each step too, because `torch.compiler.reset()` drops the callbacks."""
-    global compile_listeners
-    if _on_compile_start not in compile_listeners:
-        compile_listeners, ends = torch_private.compile_callbacks()
-        compile_listeners.append(_on_compile_start)
-        ends.append(_on_compile_end)

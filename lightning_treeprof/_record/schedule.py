@@ -58,10 +58,10 @@ class Schedule:
         self._reached.add(window)
         self._faults.warn_once(f"{window!r} is skipped: {reason}")
 
-    def after_step(self, phase: str, stepped: bool) -> None:
-        self.counts[phase] += 1
-        if stepped and phase == "train":
-            self.counts["optimizer"] += 1
+    def after_steps(self, phase: str, steps: int, optimizer_steps: int) -> None:
+        self.counts[phase] += steps
+        if phase == "train":
+            self.counts["optimizer"] += optimizer_steps
         if self._open is not None:
             window, turn = self._open
             self._reached.add(window)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from time import perf_counter_ns
 from typing import Any, Protocol
 
@@ -14,16 +13,17 @@ from .._faults import Faults
 from .._options import Options
 from .._report.model import MAIN_PHASE, Record
 from .._windows import Capture, Ops
-from . import notes, patches
+from . import notes, patches, pauses
 from .backward import run_in_autograd_thread
 from .catalog import Catalog
 from .detail import Detail
 from .gpu.timing import GpuTiming
+from .interim import Interim
 from .nsight.nvtx import StepRanges
 from .ops.recorder import OpsRecorder
 from .ranks import Ranks
 from .recorder import Recorder
-from .sampling import SLOWER_STEPS, Sampler
+from .sampling import Sampler
 from .schedule import Schedule
 from .sums.books import Books, Step
 from .sums.ledger import Ledger
@@ -79,8 +79,8 @@ class Session:
         self.schedule = Schedule(options.windows, ranks.rank, self._ops, faults)
         self._streak = Streak(self.timeline, self._books, self._sampler)
         self.timeline.on_catch_up = self._catch_up
-        self._step_ended = self._reported_at = clock()
-        self._unreported_steps = 0
+        self._step_ended = clock()
+        self._interim = Interim(options.report_every, MAIN_PHASE[stage], self._step_ended)
 
     def start(self, waits: Sequence[patches.Wait] = ()) -> None:
         self.running = True
@@ -145,32 +145,16 @@ class Session:
     def _begin_streak(self, step: Step, now: int) -> None:
         if step.booked != step.phase or self._outlet.waiting or not self.schedule.is_over:
             return
-        streak, period = self._streak, self._options.report_every
-        streak.left, span_ns, streak.slow_ns, streak.slower_steps = self._sampler.quiet_ahead(Streak.LONGEST)
-        streak.step_began, streak.deadline = now, now + span_ns
-        if isinstance(period, timedelta):
-            streak.deadline = min(streak.deadline, self._reported_at + period.total_seconds() * 1e9)
-        elif period is not None:
-            streak.left = min(streak.left, period - self._unreported_steps - 1)
-        if streak.left > 0:
-            self.timeline.tape = []
+        self._streak.begin(now, self._interim.quiet_ahead(Streak.LONGEST), self._interim.deadline)
         self.timeline.charge(now)
 
     def continue_streak(self, samples: int | None) -> bool:
         """End a step and begin the next in one, if the streak allows. Else, end and begin them apart."""
-        streak, timeline = self._streak, self.timeline
-        if streak.left <= 0 or timeline.tape is None or timeline.pauses:
+        if not self._streak.extend(self.recorder.stepped, samples):
             return False
-        now = timeline.clock()
-        streak.slower_steps = streak.slower_steps + 1 if now - streak.step_began > streak.slow_ns else 0
-        if now >= streak.deadline or streak.slower_steps >= SLOWER_STEPS:
-            return False
-        streak.left -= 1
-        streak.step_began = now
-        streak.ends.append((len(timeline.tape), now, self.recorder.stepped, samples))
         self.recorder.stepped = False
-        if not patches.compile_listeners:
-            patches.listen_for_compilation()
+        if not pauses.compile_listeners:
+            pauses.listen_for_compilation()
         return True
 
     def _catch_up(self, tape: list[Any]) -> None:
@@ -181,20 +165,19 @@ class Session:
 
     def _settle_streak(self, tape: list[Any]) -> None:
         if (step := self.step) is not None:
-            for stepped in self._streak.settle(step, tape):
-                self._count(step, stepped)
+            self._count(step, self._streak.settle(step, tape))
 
-    def _count(self, step: Step, stepped: bool) -> None:
-        self.schedule.after_step(step.phase, stepped)
-        by_time = isinstance(self._options.report_every, timedelta)
-        self._unreported_steps += by_time or step.phase == MAIN_PHASE[self._stage]
+    def _count(self, step: Step, stepped: list[bool]) -> None:
+        """For each finished step, whether it stepped an optimizer."""
+        self.schedule.after_steps(step.phase, len(stepped), sum(stepped))
+        self._interim.count(step.phase, len(stepped))
 
     def _plan(self, phase: str, first: bool, last: bool, alone: bool) -> Step:
         if self._outlet.waiting:
             self._outlet.poll()
-        if self._unreported_steps and self._report_is_due(phase):
+        if self._interim.is_due(phase, self.timeline.last):
             self._publish(self._record(self._books.ledger, complete=False), closing=False)
-        patches.listen_for_compilation()
+        pauses.listen_for_compilation()
         self.recorder.stepped = self.recorder.recompiled = False
         index = self.schedule.counts[phase]
         step = Step(
@@ -211,12 +194,6 @@ class Session:
             step.mode = self._sampler.mode(can_hold=can_hold, last=last, alone=alone)
             step.planning_ns = self.timeline.clock() - since
         return step
-
-    def _report_is_due(self, phase: str) -> bool:
-        period = self._options.report_every
-        if isinstance(period, timedelta):
-            return self.timeline.last - self._reported_at >= period.total_seconds() * 1e9
-        return period is not None and self._unreported_steps >= period and phase == MAIN_PHASE[self._stage]
 
     def _begin_detail(self, step: Step) -> None:
         step.detailed = True
@@ -265,7 +242,7 @@ class Session:
                 self._sampler.took(step.mode, cost + step.planning_ns + timeline.clock() - now)
             elif step.mode is not None:
                 self._sampler.forget_sample()
-            self._count(step, recorder.stepped)
+            self._count(step, [recorder.stepped])
         except Exception as error:
             self.abort(error)
 
@@ -318,7 +295,7 @@ class Session:
         self._gpu.new_epoch()
         self._ops.clear()
         self.recorder.other_threads.clear()
-        self._unreported_steps = 0
+        self._interim.restart(self.timeline.last)
 
     def so_far(self, *, alone: bool = False) -> Record:
         """The running epoch, unwritten. With `alone`, the open step counts as one."""
@@ -337,7 +314,7 @@ class Session:
 
     def _publish(self, record: Record, *, closing: bool) -> Record:
         record = self._outlet.publish(record, closing=closing)
-        self._reported_at, self._unreported_steps = self.timeline.clock(), 0
+        self._interim.restart(self.timeline.clock())
         return record
 
     def _record(self, ledger: Ledger, *, complete: bool) -> Record:

@@ -73,14 +73,6 @@ def _draw(
         if depth and not depth % _DEEPEST_INDENT:
             indent = f"+{depth} "
         for position, (child, rests) in reversed(list(enumerate(below))):
-            last = position == len(below) - 1
-            stack.append(
-                (
-                    child,
-                    indent + ("└─ " if last else "├─ "),
-                    indent + ("   " if last else "│  "),
-                    depth + 1,
-                    rests,
-                )
-            )
+            fork, trunk = ("└─ ", "   ") if position == len(below) - 1 else ("├─ ", "│  ")
+            stack.append((child, indent + fork, indent + trunk, depth + 1, rests))
     return drawn

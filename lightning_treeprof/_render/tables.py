@@ -28,16 +28,8 @@ def steps_table(record: Record, tree: Tree, view: View, room: int = 12) -> list[
         title += " (host; includes waiting for the GPU)"
     roots = call_items(tree)
     body = [
-        (
-            [
-                d.label,
-                number(d.item.cpu.total),
-                percent(d.item.cpu.total, tree.step_ms),
-                _calls(d.item, d.depth),
-            ],
-            "",
-        )
-        for d in outline(roots, view, tree.step_ms, show_self=True, room=room)
+        ([label, number(item.cpu.total), percent(item.cpu.total, tree.step_ms), _calls(item, depth)], "")
+        for item, label, depth, _ in outline(roots, view, tree.step_ms, show_self=True, room=room)
     ]
     return table([title, unit, "%", "calls"], body)
 

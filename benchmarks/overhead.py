@@ -17,8 +17,8 @@ import lightning_treeprof as tp
 
 from . import breakdown, lockstep, workloads
 
-# Steps an epoch, and epochs.
-_PLANS = {"treeprof": (500, 4), "treeprof-short": (50, 40)}
+# Steps an epoch, and epochs. 70 small steps are the worst case: just long enough to be owed a sample.
+_PLANS = {"treeprof": (500, 4), "treeprof-short": (50, 40), "treeprof-70": (70, 15)}
 _PEER_PLAN = (150, 1)
 # These act on every thread or leave the process changed, so their plain runs all come first.
 _LINGERING = ("advanced", "pytorch", "traceml")

@@ -29,10 +29,11 @@ def _cases(options: argparse.Namespace) -> list[tuple[str, tuple[Any, ...]]]:
     names = options.workloads or (*on_gpu, *workloads.CPU_WORKLOADS)
     peers = options.peers or overhead.available_peers()
     a_round = [(name, peer, options.scale, options.max_seconds) for name in names for peer in peers]
+    chosen = [name for name in parts.PARTS if name in (options.only or [name])]
     cases = {
         "overhead": a_round * options.rounds,
         "accuracy": [(name,) for name in names if name in on_gpu and "compiled" not in name],
-        "parts": [(name,) for name in parts.PARTS if name in (options.only or [name])],
+        "parts": [(name,) for name in chosen for _ in range(1 if name == "memory" else options.rounds)],
         "reading": [(name,) for name in reading.PARTS if name in (options.only or [name])],
     }
     return [(suite, arguments) for suite in options.suites for arguments in cases[suite]]
@@ -63,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--peers", nargs="+", choices=overhead.available_peers(), help="for overhead; by default, all")
     add("--only", nargs="+", choices=(*parts.PARTS, *reading.PARTS), help="names within parts and reading")
-    add("--rounds", type=int, default=3, help="repeats of each overhead comparison")
+    add("--rounds", type=int, default=3, help="repeats of each overhead comparison and timed part")
     add("--scale", type=float, default=1, help="multiplies the lengths of the overhead runs")
     add("--max-seconds", type=float, default=3600, help="ends an overhead comparison early")
     add("--output", type=Path, default=Path("benchmark-results.json"))

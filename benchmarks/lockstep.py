@@ -19,9 +19,10 @@ class Lane(L.Callback):
     def __init__(self, job: workloads.Job, steps: int, epochs: int, turn: int, profiler: Any = None) -> None:
         self.job = job.twin()
         self.job.clock = lambda: self.ns() / 1e9
+        self.callbacks: list[L.Callback] = [self]
         self.stop = False
         self.result: workloads.Fit | None = None
-        self._fit = greenlet(lambda: workloads.fit(self.job, steps, epochs, profiler, [self]))
+        self._fit = greenlet(lambda: workloads.fit(self.job, steps, epochs, profiler, self.callbacks))
         self._turn = turn
         self._parked_ns = self._turn_ends = 0
         self._ended_at: list[float] = []
@@ -34,7 +35,7 @@ class Lane(L.Callback):
         if (result := self._fit.switch()) is not None:
             self.result, result.ended_at = result, self._ended_at
 
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, *_: Any) -> None:
         self._ended_at.append(time.perf_counter())
         # A sampled step has work in flight, which the other lanes would pay for.
         if len(self._ended_at) % self._turn or board.watching:
@@ -49,7 +50,7 @@ class Lane(L.Callback):
         for recorder in recorders:
             patches.install(recorder, ())
         self._parked_ns += time.perf_counter_ns() - start
-        trainer.should_stop = self.stop
+        self.job.trainer.should_stop = self.stop
 
 
 def race(

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import random
 import statistics
 import time
 import timeit
@@ -15,9 +16,9 @@ from lightning.pytorch.profilers import SimpleProfiler
 from torch import Tensor, nn
 
 import lightning_treeprof as tp
-from lightning_treeprof._record.session import Session
+from lightning_treeprof._record import session
 
-from . import workloads
+from . import lockstep, workloads
 
 
 def region() -> dict[str, float]:
@@ -46,21 +47,26 @@ def unsampled_step() -> dict[str, Any]:
 
 def _added_to_a_step(callbacks: int) -> dict[str, Any]:
     job = workloads.make("empty")
-    makers = {
-        "none": lambda: None,
-        "control": lambda: None,
-        "treeprof": tp.TreeProfiler,
-        "simple": SimpleProfiler,
+    profilers = {"none": None, "control": None, "treeprof": tp.TreeProfiler(), "simple": SimpleProfiler()}
+    # Turns are long, since putting the patches back after each empties Python's method caches.
+    lanes = {name: lockstep.Lane(job, 10_001, 1, 50, profiler) for name, profiler in profilers.items()}
+    for lane in lanes.values():
+        # The lane ends its turns from the model's hook, so that it is not a callback itself.
+        lane.callbacks = [L.Callback() for _ in range(callbacks)]
+        lane.job.on_train_batch_end = lane.on_train_batch_end
+    session.perf_counter_ns = lanes["treeprof"].ns
+    while running := [lane for lane in lanes.values() if not lane.result]:
+        for lane in random.sample(running, len(running)):
+            lane.take_turns()
+    # Means over 250 steps, since the profiler adds that many up at once.
+    means = {
+        name: [1e6 * (end - start) / 250 for start, end in itertools.pairwise(lane.result.starts[::250])]
+        for name, lane in lanes.items()
     }
-    means: dict[str, list[float]] = {name: [] for name in makers}
-    for _, (name, make) in itertools.product(range(40), makers.items()):
-        starts = workloads.fit(job, 350, 1, make(), [L.Callback() for _ in range(callbacks)]).starts
-        # A mean over 250 steps, since the profiler adds that many up at once.
-        means[name].append(1e6 * (starts[-1] - starts[-251]) / 250)
-    # Other work on the machine only ever adds time, so the fastest rounds are compared.
-    best = {name: statistics.mean(sorted(times)[:5]) for name, times in means.items()}
-    base = best.pop("none")
-    return {"step_us": base, **{f"{name}_us": us - base for name, us in best.items()}}
+    base = means.pop("none")
+    added = {name: [a - b for a, b in zip(times, base, strict=True)] for name, times in means.items()}
+    quartiles = {f"{name}_quartiles_us": statistics.quantiles(us) for name, us in added.items()}
+    return {"step_us": statistics.median(base), **quartiles}
 
 
 def many_modules(count: int) -> workloads.Job:
@@ -70,15 +76,15 @@ def many_modules(count: int) -> workloads.Job:
 
 def writing() -> dict[str, float]:
     """Closing an epoch of a 500-module model: both files and TensorBoard."""
-    close, times = Session.close_epoch, []
+    close, times = session.Session.close_epoch, []
 
-    def timed(session: Session, *, complete: bool) -> Any:
+    def timed(running: session.Session, *, complete: bool) -> Any:
         start = time.perf_counter()
-        record = close(session, complete=complete)
+        record = close(running, complete=complete)
         times.append(1000 * (time.perf_counter() - start))
         return record
 
-    Session.close_epoch = timed
+    session.Session.close_epoch = timed
     workloads.fit(many_modules(500), 4, 30, tp.TreeProfiler(every_n_steps=2))
     return {"median_ms": statistics.median(times), "first_ms": times[0], "p90_ms": sorted(times)[27]}
 
@@ -107,7 +113,7 @@ def memory() -> dict[str, float]:
 
     class Meter(L.Callback):
         def on_train_batch_end(self, trainer: L.Trainer, job: workloads.Job, *_: Any) -> None:
-            job.starts.clear()
+            del job.starts[1:]
             job.sampled.clear()
             with tp.region(f"request {trainer.global_step}"):
                 pass

@@ -27,9 +27,9 @@ def _draw(axes: Axes, slowdowns: dict[str, list[float]]) -> None:
         axes.barh(place, median, color="#2f6fb3" if peer == "treeprof" else "#b4bcc6")
         axes.hlines(place, min(rounds), max(rounds), color="black", linewidth=1)
         end = max(0, *rounds), place
-        axes.annotate(f"{median:.1f}%", end, (4, 0), textcoords="offset points", va="center")
+        axes.annotate(f"{round(median, 1) + 0:.1f}%", end, (4, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(slowdowns)), [_NAMES[peer] for peer in slowdowns])
-    axes.margins(x=0.2)
+    axes.set_xlim(0, 1.2 * max(max(rounds, default=1) for rounds in slowdowns.values()))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
 

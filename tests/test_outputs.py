@@ -75,6 +75,17 @@ def test_a_loggers_prefix_and_its_own_log_metrics_are_respected():
     assert "mine/treeprof/train/step_ms" in events("b/lightning_logs/version_0").Tags()["scalars"]
 
 
+def test_scalars_share_an_event_unless_a_tool_listens_to_add_scalar():
+    plain, heard, tags = TensorBoardLogger("a"), TensorBoardLogger("b"), []
+    heard.experiment.add_scalar = lambda tag, *_: tags.append(tag)
+    fit(logger=[plain, heard])
+    found = events("a/lightning_logs/version_0")
+    ours = [tag for tag in found.Tags()["scalars"] if tag.startswith("treeprof")]
+    assert len({found.Scalars(tag)[0].wall_time for tag in ours}) == 1
+    assert len(ours) > 5
+    assert set(ours) <= set(tags)
+
+
 def test_two_optimizers_do_not_double_the_step_axis():
     from foreign_models import GAN
 

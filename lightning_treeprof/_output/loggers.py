@@ -66,18 +66,22 @@ def send(logger: Any, scalars: dict[str, float], stage: str, text: str, step: in
 
 
 def _logs_as_usual(logger: Any) -> bool:
-    is_stock = getattr(logger.log_metrics, "__qualname__", "") == "TensorBoardLogger.log_metrics"
-    is_torchs = type(logger.experiment).__module__ == "torch.utils.tensorboard.writer"
-    has_prefix = getattr(logger, "_prefix", True)
-    return is_stock and is_torchs and logger.experiment.file_writer is not None and not has_prefix
+    is_lightnings = getattr(logger.log_metrics, "__module__", "").endswith("fabric.loggers.tensorboard")
+    return is_lightnings and not getattr(logger, "_prefix", True)
 
 
 def _add_scalars(writer: Any, scalars: dict[str, float], step: int) -> None:
-    """As one event. The writer opens its file anew for each, and `add_scalar` makes one a value."""
-    from tensorboard.compat.proto.summary_pb2 import Summary
+    """As one event, since the writer opens its file anew for each; unless a tool listens to `add_scalar`."""
+    add = writer.add_scalar
+    is_torchs = getattr(add, "__module__", "") == "torch.utils.tensorboard.writer"
+    if is_torchs and not hasattr(add, "__wrapped__") and writer.file_writer is not None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
 
-    values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-    writer.file_writer.add_summary(Summary(value=values), step)
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        writer.file_writer.add_summary(Summary(value=values), step)
+    else:
+        for tag, value in scalars.items():
+            add(tag, value, step)
 
 
 def _fenced(text: str) -> str:

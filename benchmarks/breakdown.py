@@ -21,9 +21,10 @@ def ordinary_step_us(profiled: Fit, plain: list[Fit]) -> float:
 
 def epoch_end_ms(runs: list[Fit], steps: int) -> float | None:
     """What the end of an epoch adds to its last step."""
-    extras = [
-        ms - statistics.median(run.step_times) for run in runs for ms in run.step_times[steps - 1 :: steps]
-    ]
+    extras = []
+    for run in runs:
+        usual = statistics.median(run.step_times)
+        extras += [ms - usual for ms in run.step_times[steps - 1 :: steps]]
     return statistics.median(extras) if extras else None
 
 

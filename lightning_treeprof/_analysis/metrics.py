@@ -3,8 +3,6 @@
 from .._report.model import GPU_BOUND, STEP_HOOKS, Record, Tree
 from .rows import module_tree
 
-# Above this share, the GPU sets the pace and the host's waits are for it.
-
 PARTS = ("data", "forward", "backward", "optimizer", "callbacks", "comm")
 _PART_OF_KIND = {
     "data": "data",

@@ -32,7 +32,7 @@ class Region:
         self._enabled = check.flag("enabled", enabled)
 
     # The test for Dynamo comes first, or compiled code would guard on whether a profiler runs.
-    # The usual case goes straight to the timeline, which spares a fifth of its cost.
+    # The usual case goes straight to the timeline, which spares a call at each end.
     @never_compiled
     def __enter__(self) -> None:
         if is_dynamo_compiling() or not board.on or not self._enabled:

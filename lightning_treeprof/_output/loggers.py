@@ -55,12 +55,13 @@ class Scalars:
 
 
 def send(logger: Any, scalars: dict[str, float], stage: str, text: str, step: int) -> None:
-    is_tensorboard = any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
-    if isinstance(logger, OwnTensorBoard) or (is_tensorboard and _logs_as_usual(logger)):
+    is_own = isinstance(logger, OwnTensorBoard)
+    is_tensorboard = is_own or any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
+    if is_own or (is_tensorboard and _logs_as_usual(logger)):
         _add_scalars(logger.experiment, scalars, step)
     else:
         logger.log_metrics(dict(scalars), step=step)
-    if isinstance(logger, OwnTensorBoard) or is_tensorboard:
+    if is_tensorboard:
         logger.experiment.add_text(f"treeprof/{stage}", _fenced(text), step)
     logger.save()
 

@@ -12,7 +12,7 @@ MAX_NAME_LENGTH = 200
 CALL, BACKWARD, RECOMPUTE = "", "backward", "recompute"
 
 # A row's shortest and longest call, and the deviation over steps of its total and of its self time.
-Spread = tuple[int | None, int | None, int | None, int | None]
+Variation = tuple[int | None, int | None, int | None, int | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -87,13 +87,14 @@ class Node:
         parent: int,
         calls: int,
         self_ns: int,
-        spread: Spread,
+        variation: Variation,
         left_bytes: int | None = None,
         gpu: Gpu | None = None,
     ) -> Row:
         label = self.label
+        kind = "recompute" if self.role == RECOMPUTE else label.kind
         return Row(
-            parent, self.name, "recompute" if self.role == RECOMPUTE else label.kind, calls, self_ns, *spread,
+            parent, self.name, kind, calls, self_ns, *variation,
             self.direction, label.module, label.class_name, label.source, label.compiled, left_bytes, gpu,
         )  # fmt: skip
 

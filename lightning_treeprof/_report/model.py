@@ -15,7 +15,7 @@ MAIN_PHASE = {"fit": "train", "loop": "train", "validate": "val", "test": "test"
 STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 
 MAX_DEPTH = 2_000
-# Above this busy share, the GPU sets a job's pace.
+# Above this busy share, the GPU sets the pace and the host's waits are for it.
 GPU_BOUND = 0.8
 
 Path = tuple[str, ...]

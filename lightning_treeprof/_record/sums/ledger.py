@@ -151,10 +151,10 @@ class Ledger:
         scales = [(s, steps * s.occurred / occurred / s.gpu.steps) for s in timed]
         rows = []
         for node, parent in walk(self.root, calls):
-            own, spread = host.of(node)
+            own, variation = host.of(node)
             on_gpu = _gpu_row(node, gpu, scales, steps) if gpu else None
             rows.append(
-                node.row(parent, calls[node], round(own * steps), spread, left_bytes.get(node), on_gpu)
+                node.row(parent, calls[node], round(own * steps), variation, left_bytes.get(node), on_gpu)
             )
         return Tree(
             phase,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 
-from ..nodes import Node, Spread
+from ..nodes import Node, Variation
 from ..timeline import NEVER, Cells, cell_of
 
 
@@ -54,8 +54,8 @@ class Blend:
         self.steps = sum(tally.steps for tally, _ in parts)
         self._parts = [(tally.sums, share / weight / tally.steps) for tally, share in parts]
 
-    def of(self, node: Node) -> tuple[float, Spread]:
-        """Mean self time per step, and the row's spread."""
+    def of(self, node: Node) -> tuple[float, Variation]:
+        """Mean self time per step, and the row's variation."""
         own = own_squares = total = total_squares = 0.0
         low, high = NEVER, -1
         for sums, factor in self._parts:

@@ -1,4 +1,4 @@
-"""Draws the slowdowns in saved results: `python -m benchmarks.chart OUT.png RESULTS.json ...`."""
+"""Draws the slowdowns in saved results: `python -m benchmarks.chart OUT.png [WORKLOAD=]RESULTS.json ...`."""
 
 import json
 import statistics
@@ -34,17 +34,19 @@ def _draw(axes: Axes, slowdowns: dict[str, list[float]]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def main(output: str, *paths: str) -> None:
-    files = [json.loads(Path(path).read_text()) for path in paths]
-
-    def slowdowns(workload: str, peer: str) -> list[float]:
-        return [r["slowdown_pct"] for file in files for r in file.get(f"overhead/{workload}/{peer}", ())]
-
-    figure = Figure(figsize=(9, 4.6), layout="constrained")
+def main(output: str, *sources: str) -> None:
+    panels: dict[str, dict[str, list[float]]] = {}
+    for source in sources:
+        chosen, path = source.split("=", 1) if "=" in source else (None, source)
+        results = json.loads(Path(path).read_text())
+        for workload in [chosen] if chosen else _WORKLOADS:
+            for peer, rounds in panels.setdefault(workload, {peer: [] for peer in _NAMES}).items():
+                rounds += [r["slowdown_pct"] for r in results.get(f"overhead/{workload}/{peer}", ())]
+    rows = (len(panels) + 1) // 2
+    figure = Figure(figsize=(9, 2.3 * rows), layout="constrained")
     figure.supxlabel("Slowdown of the whole fit, %", size="medium")
-    for axes, workload in zip(figure.subplots(2, 2).flat, _WORKLOADS, strict=True):
-        _draw(axes, {peer: slowdowns(workload, peer) for peer in _NAMES})
-        axes.set_title(workload)
+    for place, (workload, slowdowns) in enumerate(panels.items(), 1):
+        _draw(figure.add_subplot(rows, 2, place, title=workload), slowdowns)
     figure.savefig(output, dpi=110)
 
 

@@ -7,8 +7,8 @@ from collections import Counter
 from typing import Any
 
 import lightning_treeprof as tp
-from lightning_treeprof._record import torch_private
-from lightning_treeprof._record.ops import recorder as ops
+from lightning_treeprof._recording import torch_private
+from lightning_treeprof._recording.ops import recorder as ops
 
 from . import kernels, workloads
 

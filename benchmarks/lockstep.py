@@ -7,8 +7,8 @@ from typing import Any
 import lightning as L
 from greenlet import getcurrent, greenlet
 
-from lightning_treeprof._record import patches, session
-from lightning_treeprof._record.switchboard import board
+from lightning_treeprof._recording import patches, session
+from lightning_treeprof._recording.switchboard import board
 
 from . import workloads
 

@@ -16,7 +16,7 @@ from lightning.pytorch.profilers import SimpleProfiler
 from torch import Tensor, nn
 
 import lightning_treeprof as tp
-from lightning_treeprof._record import session
+from lightning_treeprof._recording import session
 
 from . import lockstep, workloads
 

@@ -15,7 +15,7 @@ import torch
 import lightning_treeprof as tp
 from lightning_treeprof._analysis.spread import summarize
 from lightning_treeprof._cli.main import main
-from lightning_treeprof._report import storage
+from lightning_treeprof._record import storage
 
 from . import parts, workloads
 

@@ -19,7 +19,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
 import lightning_treeprof as tp
-from lightning_treeprof._record.switchboard import board
+from lightning_treeprof._recording.switchboard import board
 
 GPU_WORKLOADS = ("small-gpu", "resnet50", "gpt2", "gpt2-compiled")
 CPU_WORKLOADS = ("small-cpu", "empty")

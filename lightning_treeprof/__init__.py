@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ._annotate.settings import global_settings
     from ._faults import TreeProfWarning
     from ._output.report import Report, load
-    from ._report.codec import ReportError
+    from ._record.codec import ReportError
     from ._windows import Capture, Ops
 
 __version__ = "0.1.0"
@@ -41,7 +41,7 @@ _HOMES = {
     "Capture": "._windows",
     "Ops": "._windows",
     "Report": "._output.report",
-    "ReportError": "._report.codec",
+    "ReportError": "._record.codec",
     "TreeProfWarning": "._faults",
     "TreeProfiler": "._adapters.lightning.profiler",
     "TreeProfilerCallback": "._adapters.lightning.callback",

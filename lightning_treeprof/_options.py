@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from . import _checks as check
-from ._report.model import View
+from ._record.model import View
 from ._windows import Capture, Ops, Window, refuse_overlaps
 
 SORT_KEYS = ("total", "self", "calls", "min", "max", "mean", "first")

@@ -8,8 +8,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from lightning_treeprof._record import torch_private
-from lightning_treeprof._record.switchboard import board
+from lightning_treeprof._recording import torch_private
+from lightning_treeprof._recording.switchboard import board
 
 os.environ["TREEPROF_STRICT"] = "1"
 os.environ.pop("TREEPROF", None)
@@ -65,8 +65,8 @@ def clock(monkeypatch):
     """Profilers made in the test read this clock, and planted delays move it without waiting."""
     import jobs
 
-    from lightning_treeprof._record import session
-    from lightning_treeprof._record.sums import overhead
+    from lightning_treeprof._recording import session
+    from lightning_treeprof._recording.sums import overhead
 
     fake = jobs.FakeClock()
     monkeypatch.setattr(session, "perf_counter_ns", fake)
@@ -80,7 +80,7 @@ def trace(monkeypatch):
     """The NVTX and CUDA profiler calls, in order, as if under Nsight on a GPU."""
     import jobs
 
-    from lightning_treeprof._record.nsight import nvtx, tools
+    from lightning_treeprof._recording.nsight import nvtx, tools
 
     calls = jobs.Trace()
     monkeypatch.setattr(nvtx, "_backend", lambda: (calls.push, calls.pop))

@@ -10,7 +10,9 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader, Dataset
 
 import lightning_treeprof as tp
@@ -238,3 +240,37 @@ def python(*arguments, status=0, **variables):
     )
     assert status is None or done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def counts(run):
+    torch.compiler.reset()
+    counters.clear()
+    result = run()
+    return result, {
+        "frames": dict(counters["frames"]),
+        "graphs": counters["stats"]["unique_graphs"],
+        "operations": counters["stats"]["calls_captured"],
+        "breaks": sum(counters["graph_break"].values()),
+    }
+
+
+def events(folder):
+    return EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload()
+
+
+class FiveFaults(Job):
+    def __init__(self):
+        super().__init__(blocks=8, forward={2: 8}, backward={4: 6})
+        for block in self.blocks:
+            block.forward_ms = block.forward_ms or 0.2
+            block.backward_ms = block.backward_ms or 0.2
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 2:
+            self.blocks[6].forward_ms = 10
+
+
+def five_faults(**options):
+    return fit(
+        FiveFaults(), loader(30, ms=13), loader(2), {}, callbacks=[Uploader(4)], max_epochs=3, **options
+    )

@@ -3,8 +3,7 @@ import sys
 
 import jobs
 import pytest
-from jobs import load, rows
-from test_outputs import events
+from jobs import events, load, rows
 
 EXAMPLES = jobs.HERE.parent / "examples"
 

@@ -14,10 +14,10 @@ from .._faults import Faults
 from .._options import TEN_MINUTES, AnyPath, make_options, make_view
 from .._output import terminal
 from .._output.report import Report
-from .._record.switchboard import switched_off
-from .._record.torch_private import never_compiled
+from .._record.model import Record
+from .._recording.switchboard import switched_off
+from .._recording.torch_private import never_compiled
 from .._render.display import display_lines
-from .._report.model import Record
 from .._windows import Capture, Ops
 from .loop_run import Run
 

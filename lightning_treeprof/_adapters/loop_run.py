@@ -14,11 +14,11 @@ from .._faults import Faults
 from .._options import Options
 from .._output.loggers import OwnTensorBoard
 from .._output.publisher import Publisher
-from .._record.catalog import Catalog
-from .._record.gpu import devices
-from .._record.ranks import find_ranks
-from .._record.session import Session
-from .._report.model import Record
+from .._record.model import Record
+from .._recording.catalog import Catalog
+from .._recording.gpu import devices
+from .._recording.ranks import find_ranks
+from .._recording.session import Session
 
 
 class Run:

@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from .._report.model import Path, Record, Tree
+from .._record.model import Path, Record, Tree
 from .costs import CPU, CUDA, Cost, costs_of, standard_error
 from .metrics import is_gpu_bound
 from .rows import module_tree, ms

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from .._report.model import Path, Record, Row, Tree
+from .._record.model import Path, Record, Row, Tree
 from .rows import module_tree
 
 CPU, CUDA = "cpu", "cuda"

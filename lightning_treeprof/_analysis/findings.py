@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from .._report.model import Earlier, Record
+from .._record.model import Earlier, Record
 from .costs import CPU, CUDA, UNSAMPLED, Cost, costs_of, ranked, standard_error
 from .metrics import gpu_ms, is_gpu_bound
 from .rows import module_tree

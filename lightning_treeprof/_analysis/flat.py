@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _checks as check
 from .._options import SORT_KEYS
-from .._report.model import PHASES, Record, Row, Tree
+from .._record.model import PHASES, Record, Row, Tree
 from .costs import row_names
 from .rows import ms, pick_tree
 

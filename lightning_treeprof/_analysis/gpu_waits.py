@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._report.model import Record
+from .._record.model import Record
 from .costs import Cost, costs_of
 from .metrics import gpu_busy, gpu_ms
 from .rows import module_tree

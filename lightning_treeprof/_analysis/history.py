@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from .._report.model import Earlier, Record
+from .._record.model import Earlier, Record
 from .costs import CPU, CUDA, costs_of, ranked
 from .rows import module_tree, ms
 

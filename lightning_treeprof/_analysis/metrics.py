@@ -1,6 +1,6 @@
 """The headline figures of a record."""
 
-from .._report.model import GPU_BOUND, STEP_HOOKS, Record, Tree
+from .._record.model import GPU_BOUND, STEP_HOOKS, Record, Tree
 from .rows import module_tree
 
 PARTS = ("data", "forward", "backward", "optimizer", "callbacks", "comm")

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from .._report.model import Gpu, Path, Record, Row, Tree
+from .._record.model import Gpu, Path, Record, Row, Tree
 
 
 def pooled(records: Sequence[Record]) -> Record:

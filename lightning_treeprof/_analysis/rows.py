@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .._report.model import Counters, Record, Tree
+from .._record.model import Counters, Record, Tree
 
 _COUNTERS = ("flops", "cpu_alloc_bytes", "cpu_free_bytes", "cuda_alloc_bytes", "cuda_free_bytes")
 _NO_COUNTERS = Counters(None, None, None, None, None)

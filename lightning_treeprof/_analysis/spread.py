@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._report.model import RankCost, Record, Spread, Straggler
+from .._record.model import RankCost, Record, Spread, Straggler
 from .costs import CPU, CUDA, costs_of, ranked
 from .metrics import PARTS, step_parts
 

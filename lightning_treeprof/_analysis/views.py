@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from .._report.model import STEP_HOOKS, Row, Tree
+from .._record.model import STEP_HOOKS, Row, Tree
 
 
 @dataclass(slots=True)

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 from .. import _checks as check
 from .._faults import Faults
-from .._record.nsight import nvtx, tools
-from .._record.switchboard import switched_off
+from .._recording.nsight import nvtx, tools
+from .._recording.switchboard import switched_off
 from .._windows import Capture
 from .settings import global_settings
 

@@ -13,9 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader
 
 from .. import _checks as check
-from .._record.nodes import Label
-from .._record.switchboard import board
-from .._record.torch_private import never_compiled, passes_through
+from .._recording.nodes import Label
+from .._recording.switchboard import board
+from .._recording.torch_private import never_compiled, passes_through
 from .marks import begin, end
 
 _T = TypeVar("_T")

@@ -3,11 +3,11 @@
 from threading import get_ident
 
 from .._faults import Faults
-from .._record.gpu import devices
-from .._record.nodes import Label
-from .._record.nsight import nvtx
-from .._record.switchboard import board
-from .._record.torch_private import never_compiled
+from .._recording.gpu import devices
+from .._recording.nodes import Label
+from .._recording.nsight import nvtx
+from .._recording.switchboard import board
+from .._recording.torch_private import never_compiled
 
 _faults = Faults()
 

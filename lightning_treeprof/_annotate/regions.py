@@ -8,9 +8,9 @@ from typing import Any, TypeVar, overload
 from torch.compiler import is_dynamo_compiling
 
 from .. import _checks as check
-from .._record.nodes import Label
-from .._record.switchboard import board
-from .._record.torch_private import never_compiled
+from .._recording.nodes import Label
+from .._recording.switchboard import board
+from .._recording.torch_private import never_compiled
 from . import colors
 from .marks import begin, end
 from .wrappers import function_name, timed

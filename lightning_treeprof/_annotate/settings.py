@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from .. import _checks as check
-from .._record.switchboard import board
+from .._recording.switchboard import board
 
 
 def global_settings(*, enabled: bool | None = None, nvtx: bool | None = None) -> AbstractContextManager[None]:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast
 from torch.compiler import is_dynamo_compiling
 
 from .. import _checks as check
-from .._record.nodes import Label
-from .._record.switchboard import board
-from .._record.torch_private import passes_through
+from .._recording.nodes import Label
+from .._recording.switchboard import board
+from .._recording.torch_private import passes_through
 from .marks import begin, end
 
 _F = TypeVar("_F", bound=Callable[..., Any])

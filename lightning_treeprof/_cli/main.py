@@ -13,9 +13,9 @@ from .. import __version__
 from .._analysis.compare import Incomparable
 from .._analysis.flat import GROUPS
 from .._options import SORT_KEYS
+from .._record.model import MAIN_PHASE
 from .._render.exports import FORMATS
 from .._render.lines import printable
-from .._report.model import MAIN_PHASE
 
 _CANNOT = 2
 

@@ -9,13 +9,13 @@ from .._analysis.pool import pooled
 from .._analysis.rows import module_tree, pick_tree
 from .._options import make_view
 from .._output import terminal
+from .._record import storage
+from .._record.model import Record, View
 from .._render import exports, tables
 from .._render.comparison import comparison_lines, signed, step_line
 from .._render.header import header_lines
 from .._render.lines import Line, number, plural, printable
 from .._render.text import report_lines
-from .._report import storage
-from .._report.model import Record, View
 from .runs import find_run
 
 # A page with every rank of a large job would not open. It still shows the spread over all.

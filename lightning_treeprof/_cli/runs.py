@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .._analysis.spread import Summary, spread_of, summarize
+from .._record import storage
+from .._record.model import Record
 from .._render.lines import printable
-from .._report import storage
-from .._report.model import Record
 
 
 @dataclass

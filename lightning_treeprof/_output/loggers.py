@@ -5,7 +5,7 @@ from typing import Any
 
 from .._analysis.costs import CPU, CUDA, costs_of, ranked
 from .._analysis.metrics import gpu_busy, samples_per_s, step_parts
-from .._report.model import STEP_PHASES, Record
+from .._record.model import STEP_PHASES, Record
 
 _MODULES_AN_EPOCH = 5
 _MODULE_TAGS = 12

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 from .._analysis.history import History
 from .._analysis.spread import Summary, spread_of, summarize
 from .._faults import Faults
+from .._record import storage
+from .._record.model import Record
 from .._render.lines import plain
 from .._render.text import report_lines
-from .._report import storage
-from .._report.model import Record
 from .exchange import Exchange
 from .loggers import Scalars, send
 

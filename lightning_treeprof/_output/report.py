@@ -8,13 +8,13 @@ from .._analysis.findings import findings_of
 from .._analysis.flat import flat
 from .._analysis.rows import all_rows
 from .._options import AnyPath
+from .._record import storage
+from .._record.model import Record
 from .._render import exports
 from .._render.header import title
 from .._render.lines import plain
 from .._render.page import framed
 from .._render.text import report_lines
-from .._report import storage
-from .._report.model import Record
 
 
 class Report:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .._analysis.views import Item, call_items, filtered, outermost
-from .._report.model import Record, Tree, View
+from .._record.model import Record, Tree, View
 from .header import header_lines, remarks
 from .lines import ABSENT, Line, count, number, percent, plural, table
 from .outline import outline

@@ -10,7 +10,7 @@ from .. import _checks as check
 from .._analysis.findings import findings_of
 from .._analysis.flat import check_tree
 from .._analysis.rows import all_rows, pick_tree
-from .._report.model import Record
+from .._record.model import Record
 from .lines import plain, printable
 from .page import page
 from .text import report_lines

@@ -6,7 +6,7 @@ from .._analysis.gpu_waits import HOST, LAUNCHES, LOADER, gpu_waits
 from .._analysis.history import STEP
 from .._analysis.metrics import is_gpu_bound, samples_per_s
 from .._analysis.rows import ms
-from .._report.model import PHASES, Record
+from .._record.model import PHASES, Record
 from .lines import WIDTH, Line, number, plural, printable, quantity, shorten
 
 _CAUSES = {LOADER: "the loader", LAUNCHES: "the host launching small kernels", HOST: "host code"}

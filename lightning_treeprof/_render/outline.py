@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._analysis.views import Item, Times, folded, sort_key, summed
-from .._report.model import View
+from .._record.model import View
 
 _DEEPEST_INDENT = 12
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._analysis.findings import findings_of
 from .._analysis.metrics import step_parts
-from .._report.model import Record, Tree
+from .._record.model import Record, Tree
 from .header import header_lines, remarks
 from .text import finding_title, spread_lines
 

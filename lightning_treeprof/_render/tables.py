@@ -7,7 +7,7 @@ from .._analysis.flat import costliest_operators
 from .._analysis.metrics import is_gpu_bound
 from .._analysis.rows import counter_columns
 from .._analysis.views import Item, call_items, module_items, outermost
-from .._report.model import Record, Tree, View
+from .._record.model import Record, Tree, View
 from .lines import ABSENT, Line, count, number, percent, plural, quantity, table
 from .outline import outline
 

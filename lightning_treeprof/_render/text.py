@@ -6,7 +6,7 @@ from typing import Any
 
 from .._analysis.findings import findings_of
 from .._analysis.rows import module_tree
-from .._report.model import STEP_PHASES, Record, Spread, View
+from .._record.model import STEP_PHASES, Record, Spread, View
 from . import tables
 from .header import header_lines, remarks
 from .lines import WIDTH, Line, number, plural, printable, short_source, table, width

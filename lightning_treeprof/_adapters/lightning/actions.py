@@ -7,8 +7,8 @@ costs microseconds. So all roles share one `__enter__` and one `__exit__`, which
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..._record.timeline import LONGEST_TAPE
-from ..._record.torch_private import never_compiled
+from ..._recording.timeline import LONGEST_TAPE
+from ..._recording.torch_private import never_compiled
 from .loops import Loops
 from .names import Meaning, Role
 

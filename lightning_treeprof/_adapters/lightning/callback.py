@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from ..._options import TEN_MINUTES, AnyPath
-from ..._record.switchboard import switched_off
+from ..._recording.switchboard import switched_off
 from ..._windows import Capture, Ops
 from .bases import Callback, Profiler
 from .profiler import TreeProfiler

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..._record.nodes import Label
-from ..._record.session import Session
+from ..._recording.nodes import Label
+from ..._recording.session import Session
 from .names import DATA_WAIT, LOADER_START, Role
 
 _PHASES = {

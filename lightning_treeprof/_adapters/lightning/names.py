@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from ..._record.catalog import source_of, unwrap
-from ..._record.nodes import BACKWARD_PASS, OPTIMIZER, Label
-from ..._record.torch_private import is_compiled_function
-from ..._report.model import STEP_HOOKS
+from ..._record.model import STEP_HOOKS
+from ..._recording.catalog import source_of, unwrap
+from ..._recording.nodes import BACKWARD_PASS, OPTIMIZER, Label
+from ..._recording.torch_private import is_compiled_function
 
 
 class Role(Enum):

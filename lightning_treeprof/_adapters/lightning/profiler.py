@@ -10,11 +10,11 @@ from torch.compiler import is_dynamo_compiling
 from ..._faults import Faults
 from ..._options import TEN_MINUTES, AnyPath, make_options
 from ..._output import terminal
-from ..._record.switchboard import switched_off
-from ..._record.torch_private import never_compiled
+from ..._record.model import Record
+from ..._recording.switchboard import switched_off
+from ..._recording.torch_private import never_compiled
 from ..._render.lines import Line, plain
 from ..._render.text import report_lines
-from ..._report.model import Record
 from ..._windows import Capture, Ops
 from .bases import Profiler
 from .run import Run

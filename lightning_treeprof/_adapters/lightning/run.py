@@ -12,12 +12,12 @@ from ..._annotate.regions import region
 from ..._faults import Faults
 from ..._options import Options
 from ..._output.publisher import Publisher
-from ..._record.catalog import Catalog
-from ..._record.nodes import Label
-from ..._record.patches import Wait
-from ..._record.ranks import find_ranks
-from ..._record.session import Session
-from ..._report.model import MAIN_PHASE, Record
+from ..._record.model import MAIN_PHASE, Record
+from ..._recording.catalog import Catalog
+from ..._recording.nodes import Label
+from ..._recording.patches import Wait
+from ..._recording.ranks import find_ranks
+from ..._recording.session import Session
 from .actions import Unmarked, make_action
 from .bases import Callback
 from .loops import Loops

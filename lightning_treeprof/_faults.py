@@ -2,9 +2,12 @@
 
 import logging
 import os
+import signal
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 
 class TreeProfWarning(UserWarning):
@@ -19,6 +22,22 @@ def warn(message: str) -> None:
         logging.getLogger("lightning_treeprof").warning("%s", warning)
 
 
+def is_from_signal(error: BaseException) -> bool:
+    """Whether a signal handler raised it. Python runs one inside whatever code it finds running.
+
+    A handler is known by its argument, the frame that it interrupted, or by being installed.
+    """
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    installed = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    for caller, frame in pairwise(frames):
+        values = list(frame.f_locals.values())
+        values += [item for value in values if type(value) is tuple for item in value[-2:]]
+        if frame.f_code in installed or any(value is caller for value in values):
+            return True
+    return False
+
+
 class Faults:
     """The warnings of one run, each given once."""
 
@@ -31,8 +50,8 @@ class Faults:
             warn(message)
 
     def report(self, what: str, error: Exception) -> None:
-        """Warn that `what` failed, or raise the error under TREEPROF_STRICT=1."""
-        if os.environ.get("TREEPROF_STRICT") == "1":
+        """Warn that `what` failed. Raise the error if it is the user's, or under TREEPROF_STRICT=1."""
+        if os.environ.get("TREEPROF_STRICT") == "1" or is_from_signal(error):
             raise error
         self.warn_once(f"{what} failed ({type(error).__name__}: {error}); the run goes on.", key=what)
 

@@ -1,9 +1,9 @@
-"""The options that the profiler, the callback and `profile` share, checked once."""
+"""The options that the profiler, the callback and `profile` share."""
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,51 +18,47 @@ AnyPath = str | os.PathLike[str]
 _W = TypeVar("_W", bound=Window)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
-    dirpath: str | None
-    filename: str | None
-    max_overhead: float
-    every_n_steps: int | None
-    warmup_steps: int
-    report_every: timedelta | int | None
-    nvtx: bool
-    windows: tuple[Window, ...]
-    view: View
+    """The entry points repeat these in their signatures, for LightningCLI and editors. A test compares."""
+
+    dirpath: AnyPath | None = None
+    filename: str | None = None
+    _: KW_ONLY
+    max_overhead: float = 0.01
+    every_n_steps: int | None = None
+    warmup_steps: int = 2
+    report_every: timedelta | int | None = TEN_MINUTES
+    nvtx: bool = False
+    capture: Capture | Sequence[Capture] | None = None
+    ops: Ops | Sequence[Ops] | None = None
+    depth: int | None = None
+    min_pct: float = 1.0
+    sort_by: str = "total"
+
+    def __post_init__(self) -> None:
+        if self.dirpath is not None:
+            if not isinstance(self.dirpath, str | os.PathLike):
+                raise TypeError(check.complaint("dirpath", self.dirpath, "a path, a URL or None"))
+            check.text("dirpath", os.fspath(self.dirpath))
+        if self.filename is not None and re.search(r"[/\\\x00-\x1f]", check.text("filename", self.filename)):
+            raise ValueError(
+                check.complaint("filename", self.filename, "a name without slashes (see dirpath)")
+            )
+        self.windows = (*_windows("capture", self.capture, Capture), *_windows("ops", self.ops, Ops))
+        refuse_overlaps(self.windows)
+        self.max_overhead = check.number("max_overhead", self.max_overhead, 0, 1, above_low=True)
+        if self.every_n_steps is not None:
+            self.every_n_steps = check.integer("every_n_steps", self.every_n_steps, 1)
+        self.warmup_steps = check.integer("warmup_steps", self.warmup_steps, 0)
+        _check_period(self.report_every)
+        check.flag("nvtx", self.nvtx)
+        self.view = make_view(self.depth, self.min_pct, self.sort_by)
 
 
-def make_options(
-    dirpath: AnyPath | None = None,
-    filename: str | None = None,
-    *,
-    max_overhead: float = 0.01,
-    every_n_steps: int | None = None,
-    warmup_steps: int = 2,
-    report_every: timedelta | int | None = TEN_MINUTES,
-    nvtx: bool = False,
-    capture: Capture | Sequence[Capture] | None = None,
-    ops: Ops | Sequence[Ops] | None = None,
-    depth: int | None = None,
-    min_pct: float = 1.0,
-    sort_by: str = "total",
-) -> Options:
-    if dirpath is not None and not isinstance(dirpath, str | os.PathLike):
-        raise TypeError(check.complaint("dirpath", dirpath, "a path, a URL or None"))
-    if filename is not None and re.search(r"[/\\\x00-\x1f]", check.text("filename", filename)):
-        raise ValueError(check.complaint("filename", filename, "a name without slashes (see dirpath)"))
-    windows = (*_windows("capture", capture, Capture), *_windows("ops", ops, Ops))
-    refuse_overlaps(windows)
-    return Options(
-        dirpath=None if dirpath is None else check.text("dirpath", os.fspath(dirpath)),
-        filename=filename,
-        max_overhead=check.number("max_overhead", max_overhead, 0, 1, above_low=True),
-        every_n_steps=None if every_n_steps is None else check.integer("every_n_steps", every_n_steps, 1),
-        warmup_steps=check.integer("warmup_steps", warmup_steps, 0),
-        report_every=_period(report_every),
-        nvtx=check.flag("nvtx", nvtx),
-        windows=windows,
-        view=make_view(depth, min_pct, sort_by),
-    )
+def options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in an entry point's `locals()`."""
+    return {option.name: arguments[option.name] for option in fields(Options)}
 
 
 def make_view(depth: int | None, min_pct: float, sort_by: str) -> View:
@@ -73,15 +69,14 @@ def make_view(depth: int | None, min_pct: float, sort_by: str) -> View:
     )
 
 
-def _period(value: Any) -> timedelta | int | None:
+def _check_period(value: Any) -> None:
     if value is None:
-        return None
+        return
     wrong = check.complaint("report_every", value, "a positive timedelta, a number of batches, or None")
     if isinstance(value, bool) or not isinstance(value, timedelta | int):
         raise TypeError(wrong)
     if (value.total_seconds() if isinstance(value, timedelta) else value) <= 0:
         raise ValueError(wrong)
-    return value
 
 
 def _windows(name: str, value: Any, kind: type[_W]) -> list[_W]:

@@ -1,5 +1,6 @@
 """`profile`: the profiler for plain loops and notebooks."""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -7,19 +8,25 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import _checks as check
+from .._collectors.gpu import devices
+from .._events.active import switched_off
 from .._faults import Faults
-from .._options import TEN_MINUTES, AnyPath, make_options, make_view
+from .._options import TEN_MINUTES, AnyPath, Options, make_view, options_among
 from .._output import terminal
+from .._output.publisher import Outputs
 from .._output.report import Report
 from .._record.model import Record
-from .._recording.switchboard import switched_off
-from .._recording.torch_private import never_compiled
 from .._render.display import display_lines
+from .._run.job import Job
+from .._run.ranks import find_ranks
+from .._run.run import Run
+from .._torch_private import never_compiled
 from .._windows import Capture, Ops
-from .loop_run import Run
+from .optimizer_scope import time_optimizers
 
 _NOTHING = Record("loop", run_id="", epoch=0, rank=0, complete=False, started=0.0, trees=())
 
@@ -58,11 +65,7 @@ class profile:
             raise TypeError(check.complaint("model", model, "a torch.nn.Module or None"))
         if isinstance(ops, bool):
             ops = Ops(0, sys.maxsize, ranks="all") if ops else None
-        self._options = make_options(
-            dirpath, filename, max_overhead=max_overhead, every_n_steps=every_n_steps,
-            warmup_steps=warmup_steps, report_every=report_every, nvtx=nvtx, capture=capture, ops=ops,
-            depth=depth, min_pct=min_pct, sort_by=sort_by,
-        )  # fmt: skip
+        self._options = Options(**options_among(locals()))
         for window in self._options.windows:
             if window.phase != "train":
                 raise ValueError(check.complaint("a window's phase", window.phase, "'train' in a plain loop"))
@@ -70,6 +73,8 @@ class profile:
         self._use_cuda = None if use_cuda is None else check.flag("use_cuda", use_cuda)
         self._run: Run | None = None
         self._last = _NOTHING
+        # Until the first `step()`, the whole block may be one step.
+        self._has_stepped = False
 
     def __enter__(self) -> "profile":
         self.start()
@@ -86,15 +91,35 @@ class profile:
     @never_compiled
     def start(self) -> None:
         """Start a run, as entering the block does. While one is running, it does nothing."""
-        if self._run is not None:
+        if self._run is not None and self._run.running:
             return
-        self._last = _NOTHING
-        if not switched_off():
-            faults = Faults()
+        self._last, self._has_stepped = _NOTHING, False
+        if switched_off():
+            return
+        faults = Faults()
+        try:
             with faults.guard("starting to profile"):
-                self._run = Run(
-                    self._options, self._model, self._use_cuda, faults, partial(self._stop, complete=False)
-                )
+                self._run = run = Run(self._options, self._describe_job(faults), faults)
+                time_optimizers(run)
+                run.step("train", sole=True)
+        except BaseException:  # A signal's. No block has been entered, so none will end the run.
+            self._stop(complete=False)
+            raise
+
+    def _describe_job(self, faults: Faults) -> Job:
+        dirpath = self._options.dirpath
+        lacks_cuda = self._use_cuda and not torch.cuda.is_available()
+        return Job(
+            stage="loop",
+            phases=["train"],
+            ranks=find_ranks("loop", faults),
+            model=self._model,
+            model_has_row=True,
+            devices=partial(_locate, self._model, self._use_cuda),
+            outputs=Outputs(None if dirpath is None else os.fspath(dirpath)),
+            notes=["use_cuda=True, but there is no CUDA device, so GPU times are absent."] if lacks_cuda else [],
+            handles_sigterm=False,
+        )
 
     def stop(self) -> None:
         """Write the last epoch and end the run, as leaving the block does. A repeat does nothing."""
@@ -102,25 +127,29 @@ class profile:
 
     @never_compiled
     def _stop(self, *, complete: bool) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            with run.faults.guard("ending the profile"):
-                self._last = run.finish(complete=complete) or self._last
+        if self._run is not None:
+            self._last = self._run.close(complete=complete) or self._last
+            self._run = None
 
     @never_compiled
     def step(self, samples: int | None = None) -> None:
         """End one batch and start the next. Give its size as `samples` to get samples per second."""
         if samples is not None and (type(samples) is not int or samples < 0):
             samples = check.integer("samples", samples, 0)
-        if self._run is not None and self._run.step(samples):
+        if (run := self._run) is None:
+            return
+        self._has_stepped = True
+        if run.end_batch(samples):
             self.stop()
             raise SystemExit(0)
+        run.step("train")
 
     @never_compiled
     def epoch(self) -> Report:
         """Close the epoch, write it, and return its report."""
         if self._run is not None:
             self._last = self._run.epoch() or self._last
+            self._run.step("train", first=True, sole=not self._has_stepped)
         return Report(self._last)
 
     @never_compiled
@@ -129,6 +158,7 @@ class profile:
         self._last = _NOTHING
         if self._run is not None:
             self._run.reset()
+            self._run.step("train", first=True, sole=not self._has_stepped)
 
     @property
     def report(self) -> Report:
@@ -138,7 +168,7 @@ class profile:
     @never_compiled
     def _current(self) -> Record:
         run = self._run
-        return run.session.so_far(alone=not run.has_stepped) if run and run.session.running else self._last
+        return run.snapshot() if run and run.running else self._last
 
     def display(
         self,
@@ -175,6 +205,15 @@ class profile:
         }
         lines = display_lines(self._current(), view, **names)
         terminal.show(lines, color=None if color is None else check.flag("color", color))
+
+
+def _locate(model: nn.Module | None, use_cuda: bool | None) -> list[torch.device]:
+    if use_cuda is False:
+        return []
+    found = devices.locate(model)
+    if use_cuda and not found and torch.cuda.is_available():
+        return devices.locate(None) or [torch.device("cuda", torch.cuda.current_device())]
+    return found
 
 
 def _names(option: str, value: str | Iterable[str] | None) -> list[str] | None:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from .. import _checks as check
+from .._collectors import nsight, ranges
+from .._events.active import switched_off
 from .._faults import Faults
-from .._recording.nsight import nvtx, tools
-from .._recording.switchboard import switched_off
 from .._windows import Capture
 from .settings import global_settings
 
@@ -26,17 +26,17 @@ class _Switch:
         self.stop()
         self.reached.add(window)
         self.awaited.pop(window, None)
-        if reason := tools.why_unserved():
+        if reason := nsight.why_unserved():
             self.faults.warn_once(f"capture_range: {reason}")
         with self.faults.guard("starting the capture"):
-            tools.start_capture()
+            nsight.start_capture()
             self.open = window
 
     def stop(self) -> None:
         if self.open is not None:
             self.open = None
             with self.faults.guard("stopping the capture"):
-                tools.stop_capture()
+                nsight.stop_capture()
 
     def finish(self) -> None:
         self.stop()
@@ -72,13 +72,13 @@ def _iteration(i: int, window: Capture) -> Iterator[None]:
     if _switch.open != window:
         _switch.start(window)
     last = True
-    nvtx.push(f"step {i}")
+    ranges.push(f"step {i}")
     try:
         with global_settings(nvtx=True):
             yield
         last = i + 1 == window.stop
     finally:
-        nvtx.pop()
+        ranges.pop()
         if last:
             _switch.stop()
     if last and window.exit_after:

@@ -13,22 +13,47 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader
 
 from .. import _checks as check
-from .._recording.nodes import Label
-from .._recording.switchboard import board
-from .._recording.torch_private import never_compiled, passes_through
-from .marks import begin, end
+from .._events.active import active
+from .._events.labels import Label
+from .._torch_private import never_compiled, passes_through
+from .annotation import Annotation
 
 _T = TypeVar("_T")
+
+
+class _Source:
+    """Tells an iterator that supplies batches from one that a step runs through, such as a list of layers."""
+
+    __slots__ = ("is_loader", "_first_step")
+
+    def __init__(self, is_loader: bool) -> None:
+        self.is_loader = is_loader
+        self._first_step: int | None = None
+
+    @never_compiled
+    def classify(self) -> None:
+        """Called inside each `next`."""
+        log = active.here()
+        if log is None or log.top.label.part != "data" or not log.top.counted:
+            return
+        node, first_step = log.top.node, self._first_step
+        if self.is_loader or first_step not in (None, log.steps):
+            node.unsampled.feeds_steps = True
+        # A block with no steps runs through its batches too; there, only a module's iterator is no data.
+        elif node.unsampled.feeds_steps is None and (node.scope or first_step):
+            node.unsampled.feeds_steps = False
+        if first_step is None:
+            self._first_step = log.steps
 
 
 class _Proxy:
     """Passes on every attribute, such as `set_epoch` and `state_dict`, to what it wraps."""
 
     __slots__ = ("_treeprof",)
-    _treeprof: tuple[Any, Label, bool]
+    _treeprof: tuple[Any, Annotation, "_Source"]
 
-    def __init__(self, inner: Any, label: Label, sync: bool) -> None:
-        object.__setattr__(self, "_treeprof", (inner, label, sync))
+    def __init__(self, inner: Any, annotation: Annotation, is_loader: bool) -> None:
+        object.__setattr__(self, "_treeprof", (inner, annotation, _Source(is_loader)))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -43,35 +68,33 @@ class _Proxy:
         setattr(self._treeprof[0], name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _wrap, self._treeprof
+        return _wrap, self._treeprof[:2]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        inner, label, sync = self._treeprof
-        return _wrap(copy.deepcopy(inner, memo), label, sync)
+        inner, annotation, _ = self._treeprof
+        return _wrap(copy.deepcopy(inner, memo), annotation)
 
     def __repr__(self) -> str:
-        return f"{self._treeprof[1].name} of {self._treeprof[0]!r}"
+        return f"{self._treeprof[1].label.name} of {self._treeprof[0]!r}"
 
 
 class _TimedIterator(_Proxy):
     __slots__ = ()
 
     def __iter__(self) -> Any:
-        inner, label, sync = self._treeprof
+        inner, annotation, source = self._treeprof
         # Some iterators start over here, or hand out another iterator.
         fresh = builtins.iter(inner) if hasattr(inner, "__iter__") else inner
-        return self if fresh is inner else _wrap(fresh, label, sync)
+        return self if fresh is inner else _wrap(fresh, annotation, source.is_loader)
 
     @passes_through
     def __next__(self) -> Any:
-        inner, label, sync = self._treeprof
-        if is_dynamo_compiling() or not board.on:
+        inner, annotation, source = self._treeprof
+        if is_dynamo_compiling() or not active.on:
             return next(inner)
-        begin(label, sync)
-        try:
+        with annotation:
+            source.classify()
             return next(inner)
-        finally:
-            end(label, sync)
 
 
 class _TimedIterable(_Proxy):
@@ -79,8 +102,8 @@ class _TimedIterable(_Proxy):
 
     @passes_through
     def __iter__(self) -> Any:
-        inner, label, sync = self._treeprof
-        return builtins.iter(inner) if is_dynamo_compiling() else _wrap(builtins.iter(inner), label, sync)
+        inner, annotation, _ = self._treeprof
+        return builtins.iter(inner) if is_dynamo_compiling() else _wrap(builtins.iter(inner), annotation)
 
 
 def _forward(name: str) -> Callable[..., Any]:
@@ -102,10 +125,10 @@ def _loader_class(base: type, name: str, sync: bool) -> type:
 
     The name lives on the class, so that it survives the Trainer's rebuilding of the loader.
     """
-    label = Label(name, "region")
+    annotation = Annotation(Label(name, "region", part="data"), sync)
 
     def __iter__(self: Any) -> Any:
-        return _wrap(base.__iter__(self), label, sync)  # type: ignore[attr-defined]
+        return _wrap(base.__iter__(self), annotation, True)  # type: ignore[attr-defined]
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
         state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
@@ -120,15 +143,15 @@ def _blank_loader(base: type, name: str, sync: bool) -> Any:
 
 
 @never_compiled
-def _wrap(inner: Any, label: Label, sync: bool) -> Any:
+def _wrap(inner: Any, annotation: Annotation, is_loader: bool = False) -> Any:
     if isinstance(inner, DataLoader):
-        loader = _blank_loader(type(inner), label.name, sync)
+        loader = _blank_loader(type(inner), annotation.label.name, annotation.sync)
         # Lightning replays plain assignments to a loader on the one that it rebuilds.
         object.__setattr__(loader, "__dict__", inner.__dict__)
         return loader
     names = tuple(name for name in _ON_THE_CLASS if hasattr(type(inner), name))
     base = _TimedIterator if hasattr(type(inner), "__next__") else _TimedIterable
-    return _proxy_class(base, names)(inner, label, sync)
+    return _proxy_class(base, names)(inner, annotation, is_loader)
 
 
 @lru_cache(maxsize=1_024)
@@ -151,7 +174,7 @@ def _annotate(iterable: Any, name: str | None, sync: bool, enabled: bool, caller
     if not enabled:
         return iterable
     name = name or _assigned_name(caller.f_code, caller.f_lasti) or type(iterable).__name__
-    return _wrap(iterable, Label(f"next({name})", "region"), sync)
+    return _wrap(iterable, Annotation(Label(f"next({name})", "region", part="data"), sync))
 
 
 def _unchanged(iterable: _T) -> _T:

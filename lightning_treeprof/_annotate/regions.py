@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from threading import get_ident
 from typing import Any, TypeVar, overload
 
 from torch.compiler import is_dynamo_compiling
 
 from .. import _checks as check
-from .._recording.nodes import Label
-from .._recording.switchboard import board
-from .._recording.torch_private import never_compiled
+from .._events.labels import Label
+from .._torch_private import never_compiled
 from . import colors
-from .marks import begin, end
+from .annotation import Annotation
 from .wrappers import function_name, timed
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -20,46 +18,32 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _CACHE_SIZE = 1_024
 
 
-class Region:
-    """It holds no state, so one object serves every use of a name: nested, or in any thread."""
+class Region(Annotation):
+    __slots__ = ("_named",)
 
-    __slots__ = ("_label", "_sync", "_named", "_enabled")
-
-    def __init__(self, name: str | None, color: int | None, sync: bool, enabled: bool) -> None:
+    def __init__(self, name: str | None, color: int | None, sync: bool) -> None:
+        label = Label("region" if name is None else check.text("name", name), "region", color=color)
+        super().__init__(label, check.flag("sync", sync))
         self._named = name is not None
-        self._label = Label("region" if name is None else check.text("name", name), "region", color=color)
-        self._sync = check.flag("sync", sync)
-        self._enabled = check.flag("enabled", enabled)
 
-    # The test for Dynamo comes first, or compiled code would guard on whether a profiler runs.
-    # The usual case goes straight to the timeline, which spares a call at each end.
+    def __call__(self, function: _F) -> _F:
+        name = self.label.name if self._named else function_name(function)
+        return timed(function, name, self.label.color, self.sync)
+
+
+class _Disabled(Region):
+    __slots__ = ()
+
     @never_compiled
     def __enter__(self) -> None:
-        if is_dynamo_compiling() or not board.on or not self._enabled:
-            return
-        if self._sync or board.nvtx or (recorder := board.by_thread.get(get_ident())) is None:
-            begin(self._label, self._sync)
-            return
-        try:
-            recorder.timeline.open(self._label)
-        except Exception as error:
-            recorder.fail(error)
+        pass
 
     @never_compiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if is_dynamo_compiling() or not board.on or not self._enabled:
-            return
-        if self._sync or board.open_ranges or (recorder := board.by_thread.get(get_ident())) is None:
-            end(self._label, self._sync)
-            return
-        try:
-            recorder.timeline.close(self._label)
-        except Exception as fault:
-            recorder.fail(fault)
+        pass
 
     def __call__(self, function: _F) -> _F:
-        name = self._label.name if self._named else function_name(function)
-        return timed(function, name, self._label.color, self._sync) if self._enabled else function
+        return function
 
 
 _cache: dict[object, Region] = {}
@@ -101,9 +85,10 @@ def region(
         return _cache[key]
     except (KeyError, TypeError):
         pass
+    kind = Region if check.flag("enabled", enabled) else _Disabled
     if callable(name):
-        return Region(None, colors.resolve(color, color_id), sync, enabled)(name)
-    made = Region(name, colors.resolve(color, color_id), sync, enabled)
+        return kind(None, colors.resolve(color, color_id), sync)(name)
+    made = kind(name, colors.resolve(color, color_id), sync)
     if len(_cache) >= _CACHE_SIZE:
         _cache.clear()
     _cache[key] = made

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from .. import _checks as check
-from .._recording.switchboard import board
+from .._events.active import active
 
 
 def global_settings(*, enabled: bool | None = None, nvtx: bool | None = None) -> AbstractContextManager[None]:
@@ -23,14 +23,14 @@ def global_settings(*, enabled: bool | None = None, nvtx: bool | None = None) ->
 
 @contextmanager
 def _applied(enabled: bool | None, nvtx: bool | None) -> Iterator[None]:
-    before = board.enabled, board.nvtx
+    before = active.enabled, active.nvtx
     if enabled is not None:
-        board.enabled = enabled
+        active.enabled = enabled
     if nvtx is not None:
-        board.nvtx = nvtx and os.environ.get("TREEPROF") != "0"
-    board.refresh()
+        active.nvtx = nvtx and os.environ.get("TREEPROF") != "0"
+    active.refresh()
     try:
         yield
     finally:
-        board.enabled, board.nvtx = before
-        board.refresh()
+        active.enabled, active.nvtx = before
+        active.refresh()

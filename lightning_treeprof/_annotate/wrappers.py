@@ -9,10 +9,11 @@ from typing import Any, TypeVar, cast
 from torch.compiler import is_dynamo_compiling
 
 from .. import _checks as check
-from .._recording.nodes import Label
-from .._recording.switchboard import board
-from .._recording.torch_private import passes_through
-from .marks import begin, end
+from .._events.active import active
+from .._events.call_tree import Frame
+from .._events.labels import Label
+from .._torch_private import passes_through
+from .annotation import Annotation
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Function = Callable[..., Any]
@@ -39,7 +40,7 @@ def timed(function: _F, name: str, color: int | None, sync: bool) -> _F:
     elif inspect.isasyncgenfunction(function):
         wrap = _async_generator
     wrapper: Any = functools.wraps(function)(
-        wrap(function, Label(name, "region", source=source, color=color), sync)
+        wrap(function, Annotation(Label(name, "region", source=source, color=color), sync))
     )
     # Lightning reads hooks' arguments with `getfullargspec`, which does not follow `__wrapped__`.
     if code is not None:
@@ -47,22 +48,19 @@ def timed(function: _F, name: str, color: int | None, sync: bool) -> _F:
     return cast(_F, wrapper)
 
 
-def _plain(function: _Function, label: Label, sync: bool) -> _Function:
+def _plain(function: _Function, annotation: Annotation) -> _Function:
     @passes_through
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not board.on:
+        if is_dynamo_compiling() or not active.on:
             return function(*args, **kwargs)
-        begin(label, sync)
-        try:
+        with annotation:
             return function(*args, **kwargs)
-        finally:
-            end(label, sync)
 
     return wrapper
 
 
-def _generator(function: _Function, label: Label, sync: bool) -> _Function:
-    resume = _plain(_resume, label, sync)
+def _generator(function: _Function, annotation: Annotation) -> _Function:
+    resume = _plain(_resume, annotation)
 
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         generator = function(*args, **kwargs)
@@ -98,55 +96,47 @@ def _relay(inner: Any, resume: _Function) -> Generator[Any, Any, Any]:
 
 
 @types.coroutine
-def _awaited(awaitable: Any, label: Label, sync: bool) -> Generator[Any, Any, Any]:
+def _awaited(awaitable: Any, annotation: Annotation) -> Generator[Any, Any, Any]:
     """Await as one call, whose frames are set aside at each wait so that other tasks do not nest in it."""
-    if not board.on:
-        return (yield from awaitable.__await__())
-    begin(label, sync)
-    recorder = board.here()
-    timeline = recorder.timeline if recorder else None
-    if timeline:
-        timeline.catch_up()
-    frame = timeline.top if timeline else None
-    parked = None
+    with annotation:
+        log = active.here()
+        if log is None or log.top.key != annotation.label.key:
+            return (yield from awaitable.__await__())
+        frame, token = log.top, object()
+        waiting: list[Frame] = []
 
-    def unpark() -> None:
-        nonlocal parked
-        if timeline and frame and parked:
-            timeline.catch_up()
-            timeline.resume(frame, parked)
-        parked = None
+        def bring_back() -> None:
+            nonlocal frame, waiting
+            if waiting:
+                frame, waiting = log.resume(token, waiting), []
 
-    def resume(method: _Function, argument: object) -> Any:
-        nonlocal parked
-        unpark()
-        value = method(argument)
-        if timeline and frame and frame.label is label:
-            timeline.catch_up()
-            parked = timeline.park(frame)
-        return value
+        def resume(method: _Function, argument: object) -> Any:
+            nonlocal waiting
+            bring_back()
+            value = method(argument)
+            waiting = log.suspend(token, frame)
+            return value
 
-    try:
-        return (yield from _relay(awaitable.__await__(), resume))
-    finally:
-        unpark()
-        end(label, sync)
+        try:
+            return (yield from _relay(awaitable.__await__(), resume))
+        finally:
+            bring_back()
 
 
-def _coroutine(function: _Function, label: Label, sync: bool) -> _Function:
+def _coroutine(function: _Function, annotation: Annotation) -> _Function:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return await _awaited(function(*args, **kwargs), label, sync)
+        return await _awaited(function(*args, **kwargs), annotation)
 
     return wrapper
 
 
-def _async_generator(function: _Function, label: Label, sync: bool) -> _Function:
+def _async_generator(function: _Function, annotation: Annotation) -> _Function:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         inner = function(*args, **kwargs)
         pending = inner.asend(None)
         while True:
             try:
-                value = await _awaited(pending, label, sync)
+                value = await _awaited(pending, annotation)
             except StopAsyncIteration:
                 return
             try:

@@ -3,20 +3,38 @@
 No call here waits for another rank, so one that dies holds nobody up.
 """
 
+import os
+from dataclasses import dataclass
 from typing import Any
 
 from .._analysis.spread import Summary
 
 
+@dataclass(frozen=True)
+class Ranks:
+    run_id: str
+    rank: int = 0
+    world_size: int = 1
+    distributed: bool = False
+    store: Any = None
+
+
 class Exchange:
-    def __init__(self, store: Any, run_id: str, world_size: int) -> None:
-        self._store = store
-        self._prefix = f"treeprof/{run_id}"
-        self._world_size = world_size
+    def __init__(self, ranks: Ranks) -> None:
+        self._store = ranks.store
+        self._prefix = f"treeprof/{ranks.run_id}"
+        self._world_size = ranks.world_size
         self._posted: list[str] = []
 
     def _key(self, epoch: int, rank: int) -> str:
         return f"{self._prefix}/{epoch}/{rank}"
+
+    def post_folder(self, folder: str) -> None:
+        self._store.set(f"{self._prefix}/folder", os.fsencode(folder))
+
+    def take_folder(self) -> str | None:
+        key = f"{self._prefix}/folder"
+        return os.fsdecode(self._store.get(key)) if self._store.check([key]) else None
 
     def post(self, epoch: int, summary: Summary) -> None:
         self._posted.append(self._key(epoch, summary.rank))

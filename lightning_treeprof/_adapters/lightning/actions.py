@@ -1,22 +1,18 @@
-"""The context managers that `Profiler.profile` hands to Lightning, one kept for each action name.
+"""The context managers that `Profiler.profile` hands to Lightning, one kept for each action name."""
 
-A real step evicts the profiler from the CPU's caches, and then each distinct function that it calls
-costs microseconds. So all roles share one `__enter__` and one `__exit__`, which write the tape themselves.
-"""
-
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..._recording.timeline import LONGEST_TAPE
-from ..._recording.torch_private import never_compiled
+from ..._annotate.regions import region
+from ..._events.labels import OPTIMIZER, Label
+from ..._torch_private import never_compiled
 from .loops import Loops
-from .names import Meaning, Role
-
-_PLAIN, _FETCH, _BATCH_START, _BATCH_END = Role.PLAIN, Role.FETCH, Role.BATCH_START, Role.BATCH_END
-_BACKWARD, _OPTIMIZER = Role.BACKWARD, Role.OPTIMIZER
+from .names import LOADER_START, Meaning, Role, interpret
+from .spans import Spans
 
 
-class Unmarked(str):
+class _Idle(str):
     """An action with nothing to do. Built-in methods run no Python: one gives the name, the other ""."""
 
     __slots__ = ()
@@ -24,75 +20,88 @@ class Unmarked(str):
     __exit__: Any = "".format
 
 
-class Action:
+class _Action:
     """Opens and closes its row, if it has one, and tells the loops where the Trainer is."""
 
-    __slots__ = ("name", "_label", "_role", "_loops", "_timeline", "_depth")
+    __slots__ = ("_name", "_label", "_opened", "_log", "_before", "_after")
 
     def __init__(self, name: str, meaning: Meaning, loops: Loops) -> None:
-        self.name = name
-        self._label = meaning.label
-        self._role = meaning.role
-        self._loops = loops
-        self._timeline = loops.recorder.timeline
-        # Manual optimization does not stop its optimizer action on an exception.
-        self._depth = int(meaning.label is not None and meaning.role is not _OPTIMIZER)
+        self._name = name
+        self._label = self._opened = meaning.label
+        self._log = loops.run.log
+        # `before` may name another row. `after` is called unless the action fails.
+        self._before: Callable[[], Label | None] | None
+        self._after: Callable[[], None] | None
+        self._before, self._after = {
+            Role.PLAIN: (None, None),
+            Role.FETCH: (loops.fetch, None),
+            Role.BATCH_START: (loops.start_batch, None),
+            Role.BATCH_END: (None, loops.end_batch),
+            Role.OPTIMIZER: (loops.step_optimizer, None),
+            Role.OUTSIDE: (loops.leave_steps, None),
+            Role.EPOCH_START: (loops.start_epoch, None),
+            Role.TRAIN_LOOP: (loops.start_training_loop, loops.leave_steps),
+            Role.LAST_HOOK: (loops.leave_steps, loops.end_last_epoch),
+            Role.TEARDOWN: (loops.leave_steps, lambda: loops.end(complete=True)),
+        }[meaning.role]
 
     @never_compiled
     def __enter__(self) -> str:
-        loops, role, label = self._loops, self._role, self._label
+        log, label = self._log, self._label
         try:
-            if role is _OPTIMIZER:
-                loops.recorder.stepped = True
-            elif role is _BACKWARD:
-                loops.recorder.backward_rows += 1
-            elif role is _PLAIN or role is _BATCH_END or loops.depth:
-                pass
-            elif role is _FETCH and not loops.has_fetched:
-                label = loops.first_fetch()
-            # With `dataloader_iter` the step hook does the fetching, so a step can start at its hooks.
-            elif role is _FETCH or (role is _BATCH_START and not loops.in_batch):
-                loops.next_step()
-            elif role is not _BATCH_START:
-                loops.before_outside(role)
-            loops.depth += self._depth
+            if self._before is not None:
+                top = log.top
+                # Under manual optimization, the optimizer steps inside the step hook.
+                if not top.in_hook or label is OPTIMIZER:
+                    label = self._before() or label
+                elif top.label is LOADER_START:
+                    label = None  # It fetches ahead, which Lightning announces only after the first epoch.
+                self._opened = label
             if label is not None:
-                timeline = self._timeline
-                if (tape := timeline.tape) is None or len(tape) > LONGEST_TAPE:
-                    timeline.open(label)
-                else:
-                    tape += (label, timeline.clock())
+                log.open(label)
         except Exception as error:
-            loops.recorder.fail(error)
-        return self.name
+            log.fail(error)
+        return self._name
 
     @never_compiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        loops, role = self._loops, self._role
+        log = self._log
         try:
-            if (label := self._label) is not None:
-                timeline = self._timeline
-                if (tape := timeline.tape) is None:
-                    timeline.close(label)
-                else:
-                    tape += (label.key, timeline.clock())
-            loops.depth -= self._depth
-            if role is _BACKWARD:
-                loops.recorder.backward_rows -= 1
-            elif role is _PLAIN or role is _OPTIMIZER or role is _BATCH_START or loops.depth:
-                pass
-            elif role is _FETCH:
-                if not loops.in_batch:
-                    loops.loader_started()
-            elif role is not _BATCH_END:
-                loops.after_outside(role, failed=kind is not None)
-            elif kind is None:
-                loops.end_batch()
+            if self._opened is not None:
+                log.close(self._opened)
+            if self._after is not None and kind is None and not log.top.in_hook:
+                self._after()
         except Exception as fault:
-            loops.recorder.fail(fault)
+            log.fail(fault)
 
 
-def make_action(name: str, meaning: Meaning, loops: Loops) -> AbstractContextManager[Any]:
-    if meaning.label is None and meaning.role is _PLAIN:
-        return Unmarked(name)
-    return Action(name, meaning, loops)
+class Actions(dict[str, AbstractContextManager[Any]]):
+    """Those of one run. A name of the user's own is a region, and is not kept: there may be no end of them."""
+
+    def __init__(self, loops: Loops) -> None:
+        self.loops = loops
+        self._spans = Spans(loops.run.log)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __missing__(self, name: str) -> AbstractContextManager[Any]:
+        loops = self.loops
+        action: AbstractContextManager[Any] = _Idle(name)
+        try:
+            if (meaning := interpret(name, loops.trainer, loops.stage)) is None:
+                return region(name or "action")
+            if meaning != Meaning(None):
+                action = _Action(name, meaning, loops)
+        except Exception as error:
+            loops.run.log.fail(error)
+        self[name] = action
+        return action
+
+    def start(self, name: str) -> None:
+        action = self[name]
+        action.__enter__() if name in self else self._spans.start(name or "action")
+
+    def stop(self, name: str) -> None:
+        action = self[name]
+        action.__exit__(None, None, None) if name in self else self._spans.stop(name or "action")

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
-from ..._options import TEN_MINUTES, AnyPath
-from ..._recording.switchboard import switched_off
+from ..._events.active import switched_off
+from ..._options import TEN_MINUTES, AnyPath, options_among
 from ..._windows import Capture, Ops
 from .bases import Callback, Profiler
 from .profiler import TreeProfiler
@@ -35,26 +35,23 @@ class TreeProfilerCallback(Callback):
         min_pct: float = 1.0,
         sort_by: str = "total",
     ) -> None:
-        self._profiler = TreeProfiler(
-            dirpath, filename, max_overhead=max_overhead, every_n_steps=every_n_steps,
-            warmup_steps=warmup_steps, report_every=report_every, nvtx=nvtx, capture=capture, ops=ops,
-            depth=depth, min_pct=min_pct, sort_by=sort_by,
-        )  # fmt: skip
-        # The Trainer's own profiler, while ours stands in for it.
-        self._displaced: Any = None
+        self._profiler = TreeProfiler(**options_among(locals()))
+        # The own profiler of each Trainer in which ours stands in for it.
+        self._displaced: dict[int, Any] = {}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._restore(trainer)
-        if isinstance(trainer.profiler, TreeProfiler | _Both) or switched_off():
+        theirs = trainer.profiler
+        if isinstance(theirs, TreeProfiler | _Both) or switched_off():
             return
-        profiler, self._displaced = self._profiler, trainer.profiler
-        profiler._lightning_module = pl_module  # type: ignore[attr-defined]
-        profiler.setup(stage, trainer.local_rank, trainer.log_dir)
-        is_idle = type(self._displaced).__name__ == "PassThroughProfiler"
-        trainer.profiler = profiler if is_idle else _Both(self._displaced, profiler)
+        self._displaced[id(trainer)] = theirs
+        is_idle = type(theirs).__name__ == "PassThroughProfiler"
+        self._profiler._begin(trainer, stage, None)
+        trainer.profiler = self._profiler if is_idle else _Both(theirs, self._profiler)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._displaced is not None:
+        if id(trainer) in self._displaced:
+            self._profiler._end(trainer, complete=True)
             self._profiler.describe()
             self._restore(trainer)
 
@@ -62,9 +59,9 @@ class TreeProfilerCallback(Callback):
         self._restore(trainer)
 
     def _restore(self, trainer: Any) -> None:
-        if self._displaced is not None:
-            trainer.profiler, self._displaced = self._displaced, None
-            self._profiler.teardown(None)
+        if id(trainer) in self._displaced:
+            trainer.profiler = self._displaced.pop(id(trainer))
+            self._profiler._end(trainer, complete=False)
 
 
 class _Both(Profiler):

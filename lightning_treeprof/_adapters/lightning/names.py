@@ -6,9 +6,10 @@ from enum import Enum, auto
 from typing import Any
 
 from ..._record.model import STEP_HOOKS
-from ..._recording.catalog import source_of, unwrap
-from ..._recording.nodes import BACKWARD_PASS, OPTIMIZER, Label
-from ..._recording.torch_private import is_compiled_function
+from ..._collectors.catalog import source_of, unwrap
+from ..._events.labels import BACKWARD_PASS, OPTIMIZER, Label
+from ..._record.model import Kind
+from ..._torch_private import is_compiled_function
 
 
 class Role(Enum):
@@ -16,14 +17,13 @@ class Role(Enum):
     FETCH = auto()
     BATCH_START = auto()
     BATCH_END = auto()
-    BACKWARD = auto()
     OPTIMIZER = auto()
     # The rest lie outside any batch.
     OUTSIDE = auto()
     EPOCH_START = auto()
     TRAIN_LOOP = auto()
-    AFTER_LOADER_START = auto()
-    RUN_END = auto()
+    LAST_HOOK = auto()
+    TEARDOWN = auto()
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,10 @@ class Meaning:
     role: Role = Role.PLAIN
 
 
-DATA_WAIT = Label("data wait", "data")
-LOADER_START = Label("loader start-up", "data")
-CALLBACKS = Label("callbacks", "callback")
+DATA_WAIT = Label("data wait", "data", part="data")
+LOADER_START = Label("loader start-up", "data", part="data")
+CALLBACKS = Label("callbacks", "callback", part="callbacks")
+_STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 
 _ACTION = re.compile(r"\[(Callback|LightningModule|LightningDataModule|Strategy)\](.*)\.(\w+)", re.DOTALL)
 _FETCH = re.compile(r"\[_\w+Loop\]\.\w+_next")
@@ -53,19 +54,20 @@ _FIXED = {
 }
 
 
-def interpret(action: str, trainer: Any, stage: str) -> Meaning:
+def interpret(action: str, trainer: Any, stage: str) -> Meaning | None:
+    """None for a name of the user's own."""
     if action in _FIXED:
         return _FIXED[action]
     if _FETCH.fullmatch(action):
         return Meaning(DATA_WAIT, Role.FETCH)
     match = _ACTION.fullmatch(action)
     if match is None:
-        return Meaning(Label(action or "action", "region"))
+        return None
     owner, name, hook = match.groups()
     if owner == "Callback":
         label = _callback_label(trainer, name, hook)
     elif (owner, hook) == ("Strategy", "backward"):
-        return Meaning(BACKWARD_PASS, Role.BACKWARD)
+        return Meaning(BACKWARD_PASS)
     elif owner == "Strategy":
         label = _strategy_label(trainer, hook)
     elif hook == "optimizer_step":
@@ -86,44 +88,44 @@ def _role(owner: str, hook: str, stage: str) -> Role:
         return Role.BATCH_END
     if hook == "on_train_epoch_start":
         return Role.EPOCH_START
-    if hook.endswith("_model_eval") or hook == "on_train_start":
-        return Role.AFTER_LOADER_START
+    if (owner, hook) == ("LightningModule", "teardown"):
+        return Role.TEARDOWN
     if owner == "Strategy" and hook == _STAGE_END.get(stage, "on_predict_end"):
-        return Role.RUN_END
+        return Role.LAST_HOOK
     return Role.OUTSIDE if _OUTSIDE.fullmatch(hook) else Role.PLAIN
 
 
 def _is_lightnings_default(instance: object, hook: str) -> bool:
-    """Whether the hook is one of the empty ones, which are not worth a mark on every step."""
+    """Whether the hook is one of the empty ones, which are not worth an event on every step."""
     method = getattr(instance, hook, None)
     home = getattr(method, "__module__", None) or ""
     is_base = home.endswith((".callbacks.callback", ".core.hooks", ".core.module", ".core.datamodule"))
     return is_base and home.startswith(("lightning.", "pytorch_lightning."))
 
 
-def _described(name: str, kind: str, instance: object, hook: str, **more: Any) -> Label:
+def _described(name: str, kind: Kind, instance: object, hook: str, **more: Any) -> Label:
     cls = type(instance)
-    return Label(name, kind, class_name=cls.__name__, source=source_of(cls, hook), lifts=True, **more)
+    return Label(name, kind, class_name=cls.__name__, source=source_of(cls, hook), top_level=True, **more)
 
 
 def _callback_label(trainer: Any, state_key: str, hook: str) -> Label | None:
     matches = [callback for callback in trainer.callbacks if callback.state_key == state_key]
     if not matches:
-        return Label(f"{state_key}.{hook}", "callback", lifts=True, group=CALLBACKS)
+        return Label(f"{state_key}.{hook}", "callback", part="callbacks", top_level=True, group=CALLBACKS)
     for callback in matches:
         is_ours = getattr(getattr(callback, hook), "__module__", "").startswith(__package__)
         if not is_ours and not _is_lightnings_default(callback, hook):
             return _described(
-                f"{type(callback).__name__}.{hook}", "callback", callback, hook, group=CALLBACKS
+                f"{type(callback).__name__}.{hook}", "callback", callback, hook, part="callbacks", group=CALLBACKS
             )
     return None
 
 
 def _strategy_label(trainer: Any, hook: str) -> Label | None:
-    if hook in STEP_HOOKS:
+    if hook in _STEP_HOOKS:
         model = unwrap(trainer.lightning_module)[0]
         compiled = is_compiled_function(vars(model).get(hook))
-        return _described(hook, "hook", model, hook, porous=True, compiled=compiled)
+        return _described(hook, "hook", model, hook, part="forward", transparent=True, compiled=compiled)
     return Label("transfer", "transfer") if hook == "batch_to_device" else None
 
 

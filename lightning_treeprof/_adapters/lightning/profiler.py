@@ -2,22 +2,27 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from ..._events.active import switched_off
 from ..._faults import Faults
-from ..._options import TEN_MINUTES, AnyPath, make_options
+from ..._options import TEN_MINUTES, AnyPath, Options, options_among
 from ..._output import terminal
 from ..._record.model import Record
-from ..._recording.switchboard import switched_off
-from ..._recording.torch_private import never_compiled
 from ..._render.lines import Line, plain
 from ..._render.text import report_lines
+from ..._run.run import Run
+from ..._torch_private import never_compiled
 from ..._windows import Capture, Ops
+from .actions import Actions
 from .bases import Profiler
-from .run import Run
+from .job import describe_job
+from .loops import Loops
 
 
 class TreeProfiler(Profiler):
@@ -38,8 +43,10 @@ class TreeProfiler(Profiler):
         sort_by: The order of siblings in text reports: total, self, calls, min, max, mean or first.
     """
 
-    _run: Run | None = None
-    _summary: tuple[Record, str] | None = None
+    # Of the innermost running Trainer; a hook may run another that shares this profiler.
+    _actions: Actions | None = None
+    _outer: tuple[Actions, ...] = ()
+    _ended: "_Summary | None" = None
 
     def __init__(
         self,
@@ -58,64 +65,102 @@ class TreeProfiler(Profiler):
         sort_by: str = "total",
     ) -> None:
         super().__init__(dirpath, filename)  # type: ignore[arg-type]
-        self._options = make_options(
-            dirpath, filename, max_overhead=max_overhead, every_n_steps=every_n_steps,
-            warmup_steps=warmup_steps, report_every=report_every, nvtx=nvtx, capture=capture, ops=ops,
-            depth=depth, min_pct=min_pct, sort_by=sort_by,
-        )  # fmt: skip
+        self._options = Options(**options_among(locals()))
 
     def __getstate__(self) -> dict[str, Any]:
-        dropped = ("_run", "_summary", "_lightning_module")
+        dropped = ("_actions", "_outer", "_ended", "_lightning_module")
         return {name: value for name, value in vars(self).items() if name not in dropped}
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
-        self.teardown(stage)
-        self._stage, self._local_rank, self._summary = stage, local_rank, None
-        module = vars(self).pop("_lightning_module", None)
-        if module is None or switched_off():
+        self._stage, self._local_rank = stage, local_rank
+        if (module := vars(self).pop("_lightning_module", None)) is not None:
+            self._begin(module.trainer, stage, log_dir)
+
+    def _begin(self, trainer: Any, stage: str, log_dir: str | None) -> None:
+        self._end(trainer, complete=False)
+        self._ended = None
+        if switched_off():
             return
         faults = Faults()
         with faults.guard("starting to profile"):
-            self._run = Run(self._options, module.trainer, getattr(stage, "value", stage), log_dir, faults)
+            job = describe_job(self._options, trainer, getattr(stage, "value", stage), log_dir, faults)
+            loops = Loops(Run(self._options, job, faults), trainer, job.stage, partial(self._end, trainer))
+            self._outer, self._actions = (*self._outer, *filter(None, [self._actions])), Actions(loops)
+            self._show_folder()
+            loops.install()
+
+    def _end(self, trainer: Any, *, complete: bool) -> None:
+        """End this Trainer's run, if it has one."""
+        running = [*self._outer, *filter(None, [self._actions])]
+        if (mine := next((actions for actions in running if actions.loops.trainer is trainer), None)) is None:
+            return
+        run = mine.loops.run
+        try:
+            record = run.close(complete=complete)
+            self._show_folder()
+            self._ended = _Summary(record, mine.loops.folder, run.rank, is_shown=not complete)
+        finally:
+            running.remove(mine)
+            self._outer, self._actions = tuple(running[:-1]), running[-1] if running else None
+            self._show_folder()
+
+    def _show_folder(self) -> None:
+        if self._actions is not None and self._options.dirpath is None:
+            self.dirpath = self._actions.loops.folder
 
     @never_compiled
     def profile(self, action_name: str) -> AbstractContextManager[Any]:  # type: ignore[override]
-        if is_dynamo_compiling() or (run := self._run) is None:
+        if is_dynamo_compiling() or (actions := self._actions) is None:
             return nullcontext(action_name)
-        return run.actions.get(action_name) or run.action(action_name)
+        return actions[action_name]
 
+    @never_compiled
     def start(self, action_name: str) -> None:
-        self.profile(action_name).__enter__()
+        if not is_dynamo_compiling() and (actions := self._actions) is not None:
+            actions.start(action_name)
 
+    @never_compiled
     def stop(self, action_name: str) -> None:
-        self.profile(action_name).__exit__(None, None, None)
+        if not is_dynamo_compiling() and (actions := self._actions) is not None:
+            actions.stop(action_name)
 
     def summary(self) -> str:
         """The text of the run's last epoch, or of the epoch so far."""
-        return plain(self._summary_lines())
+        return plain(_lines(self._latest()))
 
-    def _summary_lines(self) -> list[Line]:
-        summary, run = self._summary, self._run
-        if run is not None:
-            record = run.session.so_far() if run.session.running else run.final
-            summary = (record, run.folder) if record else None
-        if summary is None:
-            return []
-        return [*report_lines(summary[0]), Line(""), Line(f"Reports: {summary[1]}", "dim")]
+    def _latest(self) -> "_Summary | None":
+        if (actions := self._actions) is None:
+            return self._ended
+        run = actions.loops.run
+        return _Summary(run.snapshot() if run.running else run.publisher.last, actions.loops.folder, run.rank)
 
     def describe(self) -> None:
         """Print the summary on rank 0. In mid-run it prints the epoch so far, and profiling goes on."""
-        run = self._run
         with Faults().guard("printing the summary"):
-            if run is None or run.rank == 0:
-                terminal.show(self._summary_lines())
-        if run is not None and run.is_over:
-            self.teardown(self._stage)
+            # Lightning asks straight after a run's end, by when an outer run may be current again.
+            shown = self._ended if self._ended and not self._ended.is_shown else self._latest()
+            if shown is not None:
+                shown.is_shown = True
+                terminal.show(_lines(shown) if shown.rank == 0 else [])
 
     def teardown(self, stage: str | None) -> None:
-        if (run := self._run) is not None:
-            run.finish(complete=False)
-            self._run, self._summary = None, (run.final, run.folder) if run.final else None
+        if self._actions is not None:
+            self._end(self._actions.loops.trainer, complete=False)
 
-    def __del__(self) -> None:
-        """The base class tears down here; a run still going belongs to its Trainer."""
+    # The base class tears down here, but a run still going belongs to its Trainer. A built-in does nothing
+    # without running Python, in which a signal's exception would be lost.
+    __del__ = staticmethod(int)  # type: ignore[assignment]
+
+
+@dataclass
+class _Summary:
+    record: Record | None
+    folder: str
+    rank: int
+    is_shown: bool = False
+
+
+def _lines(run: _Summary | None) -> list[Line]:
+    if run is None or run.record is None:
+        return []
+    return [*report_lines(run.record), Line(""), Line(f"Reports: {run.folder}", "dim")]

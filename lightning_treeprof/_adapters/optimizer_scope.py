@@ -1,0 +1,43 @@
+"""Gives optimizers a row where no framework says when they step.
+
+Every optimizer steps inside a `record_function`. Step hooks would recompile a compiled one.
+"""
+
+import functools
+from functools import partial
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .._events.active import RunLog, active, mark
+from .._events.labels import OPTIMIZER
+from .._events.log import EventLog
+from .._patches import Function, Entry, Wrapped
+from .._run.run import Run
+from .._torch_private import OPTIMIZER_SCOPE, never_compiled
+
+_runs: dict[RunLog | None, Run] = {}
+
+
+def _wrap(method: Function, *, opens: bool) -> Function:
+    @functools.wraps(method)
+    @never_compiled
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        is_optimizer = not is_dynamo_compiling() and str(self.name).startswith(OPTIMIZER_SCOPE)
+        if is_optimizer and (run := _runs.get(active.here())):
+            run.optimizer_stepped()
+            mark(EventLog.open if opens else EventLog.close, OPTIMIZER)
+        return result
+
+    return wrapper
+
+
+_SCOPE = torch.autograd.profiler.record_function
+_ENTER = Wrapped(_SCOPE, "__enter__", partial(_wrap, opens=True))
+_EXIT = Wrapped(_SCOPE, "__exit__", partial(_wrap, opens=False))
+
+
+def time_optimizers(run: Run) -> None:
+    run.hold(_ENTER, _EXIT, Entry(_runs, run.log, run))

@@ -1,0 +1,90 @@
+"""The interface between a run and its collectors."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from .._events.active import RunLog
+from .._events.log import Observer
+from .._events.rows import SampledTree
+from .._events.stats import Timings
+from .._events.step import Step
+from .._events.totals import Totals
+from .._options import Options
+from .._record.model import Tree
+from .._windows import Window
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a collector is told of its run."""
+
+    log: RunLog
+    options: Options
+    model: nn.Module | None
+    # Whether the model's own call has a row. Under Lightning the step hook stands for it.
+    model_has_row: bool
+    # The devices that the work runs on now. A model can be moved at any time.
+    devices: Callable[[], Sequence[torch.device]]
+    distributed: bool
+    # Closed as the run ends. Patches are held with it.
+    undo: ExitStack
+
+
+@dataclass
+class Draft:
+    """A record in the making."""
+
+    totals: Totals
+    sampled: list[SampledTree]
+    # What profiling has cost in each phase.
+    overhead_ns: dict[str, float]
+    trees: list[Tree] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)  # of the `Record`
+
+
+class Collector:
+    """Override what you need. Only `report` runs outside the training thread; none on an ordinary step."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def wants_probe(self) -> bool:
+        """Whether the coming sample needs a second step, which is kept out of the host's times."""
+        return False
+
+    def observe(self, step: Step) -> Observer | None:
+        """An observed step begins."""
+        return None
+
+    def finish(self, step: Step, timings: Timings, usual_ns: float, cost_ns: float) -> float:
+        """An observed step has been added up. Returns what it cost beyond the `cost_ns` in the log."""
+        return 0.0
+
+    def flush(self, *, wait: bool) -> None:
+        """Take in results that arrive after their step."""
+
+    def report(self, draft: Draft) -> None:
+        """Add columns, trees, notes and fields. Any thread may call this at any time: change nothing else."""
+
+    def new_epoch(self) -> None:
+        """Forget the epoch's results."""
+
+
+class WindowCollector(Collector):
+    """Serves one type of window."""
+
+    window_type: ClassVar[type[Window]]
+    spans_epochs: ClassVar[bool]
+
+    def open_window(self, window: Any) -> str | None:
+        """Returns the reason if it cannot."""
+        raise NotImplementedError
+
+    def close_window(self) -> None:
+        raise NotImplementedError

@@ -1,0 +1,135 @@
+"""Which modules are the user's, and what their author calls them."""
+
+import contextlib
+import dataclasses
+import inspect
+import weakref
+from functools import partial
+from typing import NamedTuple
+
+from torch import nn
+
+from .. import _torch_private as torch_private
+from .._events.labels import Label
+from .._torch_private import authors_class, call_style
+
+# Outermost modules of one class that get a row each, where no model is given.
+MAX_NAMESAKES = 32
+
+
+def source_of(cls: type, method: str) -> str | None:
+    """The file and line of a class's method, read from its code object so that no file is opened."""
+    with contextlib.suppress(AttributeError, ValueError):
+        code = inspect.unwrap(inspect.getattr_static(cls, method)).__code__
+        if code.co_name == "_forward_unimplemented":
+            code = inspect.getattr_static(cls, "__init__").__code__
+        return f"{code.co_filename}:{code.co_firstlineno}"
+    return None
+
+
+def unwrap(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
+    """The user's module inside any wrappers, and all the layers from the outermost to it."""
+    layers = [module]
+    while (inner := torch_private.wrapped_by(layers[-1])) is not None:
+        layers.append(inner)
+    return layers[-1], layers
+
+
+class Entry(NamedTuple):
+    module: "weakref.ref[nn.Module]"
+    label: Label | None
+    # How it was called when it got the label, which `module.compile()` changes.
+    call_style: object
+
+
+class Catalog:
+    """Labels modules by identity, without keeping them alive or leaving anything on them.
+
+    Without a model, each outermost module that is called is adopted as one.
+    """
+
+    def __init__(self, model: nn.Module | None, *, model_has_row: bool) -> None:
+        self.model_name = None if model is None else authors_class(unwrap(model)[0]).__name__
+        self._model = None if model is None else weakref.ref(model)
+        self._model_has_row = model_has_row
+        self._entries: dict[int, Entry] = {}
+        self._sources: dict[type, str | None] = {}
+        self._labels: dict[tuple[str, str, bool], Label] = {}
+        self._adopted: dict[str, weakref.ref[nn.Module]] = {}
+        self._stale = True
+
+    def allow_rescan(self) -> None:
+        """Modules can be added, wrapped or compiled at any time; that causes one scan a step at most."""
+        self._stale = True
+
+    def known(self, module: nn.Module) -> Entry | None:
+        entry = self._entries.get(id(module))
+        return entry if entry and entry.module() is module and entry.call_style == call_style(module) else None
+
+    def find(self, module: nn.Module) -> Entry:
+        """For a module that is not `known`."""
+        if self._model is not None:
+            if not self._stale or (model := self._model()) is None:
+                return self._entries.get(id(module)) or Entry(weakref.ref(module), None, None)
+            self._stale = False
+            self._scan(model, "", self.model_name or "")
+        elif id(unwrap(module)[0]) not in self._entries:
+            self._adopt(module)
+        if self.known(module) is None:
+            # A wrapper from outside the model, such as torch.compile's or DDP's, or a module just compiled.
+            inner = self._entries.get(id(unwrap(module)[0]))
+            label = inner.label if inner else None
+            if label is not None and torch_private.is_compiled(module):
+                label = dataclasses.replace(label, compiled=True)
+            self._remember(module, label)
+        return self._entries[id(module)]
+
+    def _remember(self, module: nn.Module, label: Label | None) -> None:
+        # A callback of Python's own, since a signal's exception would be lost in one written here.
+        reference = weakref.ref(module, partial(self._entries.pop, id(module)))
+        self._entries[id(module)] = Entry(reference, label, call_style(module))
+
+    def _adopt(self, module: nn.Module) -> None:
+        inner = unwrap(module)[0]
+        class_name = authors_class(inner).__name__
+        names = (class_name if n == 1 else f"{class_name} #{n}" for n in range(1, MAX_NAMESAKES + 1))
+        free = (name for name in names if name not in self._adopted or self._adopted[name]() is None)
+        name = next(free, f"{class_name} #{MAX_NAMESAKES + 1} and later")
+        self._adopted[name] = weakref.ref(module)
+        is_model = self.model_name in (None, name) and next(inner.parameters(), None) is not None
+        if is_model:
+            self.model_name = name
+        self._scan(module, "" if is_model else name, name)
+
+    def _scan(self, root: nn.Module, root_path: str, root_name: str) -> None:
+        """Depth first, as `named_modules()` goes, so that a shared module gets the same name."""
+        seen: dict[int, Label | None] = {}
+        stack: list[tuple[nn.Module, Label | None, str, str]] = [(root, None, root_name, root_path)]
+        while stack:
+            outer, holder, name, path = stack.pop()
+            module, layers = unwrap(outer)
+            if id(module) in seen:
+                if shared := seen[id(module)]:
+                    shared.parents.append((holder, name))
+                continue
+            compiled = any(map(torch_private.is_compiled, layers))
+            label = None
+            if outer is not root or self._model_has_row or compiled:
+                label = self._label(module, path, path or name, compiled)
+                label.parents = [(holder, name)]
+            seen[id(module)] = label
+            for layer in layers:
+                self._remember(layer, label)
+            holder = label if outer is not root or self._model_has_row else None
+            for child_name, child in reversed(torch_private.children(module).items()):
+                stack.append((child, holder, child_name, f"{path}.{child_name}" if path else child_name))
+
+    def _label(self, module: nn.Module, path: str, name: str, compiled: bool) -> Label:
+        cls = authors_class(module)
+        class_name = module.original_name if hasattr(cls, "original_name") else cls.__name__
+        key = path, str(class_name), compiled
+        if key not in self._labels:
+            if cls not in self._sources:
+                self._sources[cls] = source_of(cls, "forward")
+            self._labels[key] = Label(name, "module", path, key[1], self._sources[cls], compiled=compiled)
+        return self._labels[key]

@@ -1,0 +1,74 @@
+"""Reads a held step's events once the GPU has run it, and updates each interval's estimate from them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ..._events.call_tree import Node
+from ..._events.stats import Timings, timing_of
+from ..._progress import progress
+from .estimates import Estimate, GpuClock
+from .idle import Segment, explain_idle
+
+_NEGLIGIBLE_NS = 30_000
+_NO_KERNEL_NS = 700  # no kernel runs in less
+
+
+class Interval:
+    """The time from one event to the next. The class holds what is usual, so that making one is cheap."""
+
+    node: Node
+    estimate: Estimate
+    # The event and the host time at which its open part began, and the segment's host time before that.
+    start: Any = None
+    since = host_ns = 0
+    # The events around each part; an interval has several if it had to be held again.
+    parts: tuple[tuple[Any, Any], ...] = ()
+    # Host time of each finished segment; all but the interval's last ended in a synchronization.
+    segments: tuple[int, ...] = ()
+    starved = elsewhere = False
+
+
+class Reading:
+    """The GPU's side of one held step."""
+
+    def __init__(self) -> None:
+        self.timings: Timings = {}
+        self.unmeasured: set[Node] = set()
+        self.used_other_queue = False
+        self.syncs: Counter[Node] = Counter()
+        self.idle_ns: dict[Node, int] = {}
+        self.sync_idle_ns = 0
+        self._segments: list[Segment] = []
+
+    def add(self, intervals: Sequence[Interval], gpu: GpuClock) -> None:
+        elapsed, calibration, timings = gpu.device.elapsed_ns, gpu.calibration, self.timings
+        self._segments = segments = []
+        for interval in progress(intervals, "reading GPU events"):
+            node, estimate = interval.node, interval.estimate
+            queue_ns = 0.0
+            for start, end in interval.parts:
+                queue_ns += max(0.0, elapsed(start, end) - calibration.blank_ns)
+            if interval.elsewhere:
+                self.used_other_queue = True
+                self.unmeasured.add(node)
+            elif interval.starved and queue_ns > _NEGLIGIBLE_NS:
+                self.unmeasured.add(node)
+                estimate.host_ns, estimate.watch = interval.segments, True
+            else:
+                estimate.host_ns, estimate.watch = interval.segments, len(interval.parts) > 1
+                estimate.queue_ns = queue_ns if queue_ns > _NO_KERNEL_NS else 0
+            known_ns = 0 if interval.elsewhere else int(estimate.queue_ns or 0)
+            timing = timings.get(node) or timing_of(timings, node)
+            if known_ns:
+                timing.self_ns += round(calibration.kernel_ns(known_ns, estimate.allocations or 1))
+            for host_ns in interval.segments[:-1]:
+                self.syncs[node] += 1
+                segments.append((node, host_ns, known_ns, True))
+                known_ns = 0
+            segments.append((node, interval.segments[-1], known_ns, False))
+
+    def finish(self) -> None:
+        for node in self.unmeasured:
+            self.timings[node].self_ns = 0
+        self.idle_ns, self.sync_idle_ns = explain_idle(self._segments)

@@ -1,0 +1,124 @@
+"""Gives each call of a module a row, on observed steps.
+
+Forward hooks would break compiled graphs, turn off fused paths and travel with copies. So
+`nn.Module.__call__` is replaced, once for the whole run: Dynamo recompiles when it changes.
+"""
+
+from threading import get_ident
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from .. import _torch_private as torch_private
+from .._events.active import RunLog, active
+from .._events.call_tree import Frame
+from .._events.labels import RECOMPUTATION
+from .._events.log import Observer
+from .._events.step import Step
+from .._patches import Function, Wrapped, hold
+from .base import Collector, Context, Draft
+from .catalog import Catalog
+
+# The runs that are in an observed step.
+watching: dict[RunLog | None, "ModuleCalls"] = {}
+
+
+class ModuleCollector(Collector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._catalog = Catalog(context.model, model_has_row=context.model_has_row)
+        context.undo.callback(watching.pop, context.log, None)
+        hold(context.undo, _PATCH)
+
+    def observe(self, step: Step) -> Observer:
+        self._catalog.allow_rescan()
+        calls = watching[self.context.log] = ModuleCalls(self.context.log, self._catalog)
+        return calls
+
+    def report(self, draft: Draft) -> None:
+        draft.fields["model"] = self._catalog.model_name
+        for tree in draft.sampled:
+            if tree.phase != "warmup" and any(row.compiled and row.kind == "hook" for row in tree.rows):
+                draft.notes.append(
+                    f"The {tree.phase} step is compiled as a whole; only an ops window shows inside it."
+                )
+                break
+
+
+class ModuleCalls(Observer):
+    def __init__(self, log: RunLog, catalog: Catalog) -> None:
+        self._log = log
+        self._catalog = catalog
+        self._entered: nn.Module | None = None
+
+    def end(self) -> None:
+        watching.pop(self._log, None)
+
+    @torch_private.never_compiled
+    def enter(self, module: nn.Module) -> tuple[Frame, Frame] | None:
+        """Returns the stacks before and in the call, or None if it has no row."""
+        log = self._log
+        caller = log.top
+        # What a compiled block calls eagerly depends on its graph breaks, so the block stays one leaf.
+        if caller.in_compiled or not log.observers or not active.enabled:
+            return None
+        try:
+            if (entry := self._catalog.known(module)) is None:
+                since = log.clock()
+                entry = self._catalog.find(module)
+                log.charge(since)
+            label = entry.label
+            # A wrapper, such as DDP, shares its label with the module inside.
+            if label is None or (caller.label is label and self._entered not in (None, module)):
+                return None
+            if caller.backward and not caller.node.recomputing and torch_private.in_backward():
+                log.open(RECOMPUTATION)
+            self._entered = module
+            log.open(label)
+        except Exception as error:
+            log.fail(error)
+            return None
+        return caller, log.top
+
+    @torch_private.never_compiled
+    def leave(self, caller: Frame, frame: Frame) -> None:
+        log, self._entered = self._log, None
+        try:
+            if log.top is frame or log.top.is_within(frame):
+                log.move(caller)
+        except Exception as error:
+            log.fail(error)
+
+
+@torch_private.never_compiled
+def _calls_here() -> ModuleCalls | None:
+    return watching.get(active.by_thread.get(get_ident()) or active.here())
+
+
+def _wrap(original: Function) -> Function:
+    """It takes the place of torch's frame rather than adding one, where it knows what that frame does.
+
+    So an idle call costs next to nothing, and deep models reach the recursion limit no sooner.
+    """
+    is_stock = torch_private.is_stock_call(original)
+
+    @torch_private.passes_through
+    def _wrapped_call_impl(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(self, *args, **kwargs)
+        if not is_stock:
+            call = original.__get__(self)
+        elif (call := self._compiled_call_impl) is None:
+            call = self._call_impl
+        if not watching or (calls := _calls_here()) is None or (frames := calls.enter(self)) is None:
+            return call(*args, **kwargs)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            calls.leave(*frames)
+
+    return _wrapped_call_impl
+
+
+_PATCH = Wrapped(nn.Module, "__call__", _wrap)

@@ -1,0 +1,215 @@
+"""Which rows and which call stacks exist. They are made on first use, and hold no times."""
+
+from .._record.model import MAX_DEPTH
+from .labels import BACKWARD_PASS, OVERFLOW, RECOMPUTATION, ROOT, Label
+
+MAX_NAMED_ROWS = 2_000
+MAX_MODULE_ROWS = 200_000
+
+# The roles in which a module or region has a row.
+CALL, BACKWARD, RECOMPUTE = "", "backward", "recompute"
+
+_HOOKS = ("hook", "callback", "transfer", "data", "backward")
+
+
+class Node:
+    """One row: a label at one place in the tree. All phases share it."""
+
+    __slots__ = (
+        "label", "name", "role", "parent", "depth", "children", "names", "scope", "direction",
+        "recomputing", "sampled_only", "unsampled", "feeds_steps", "hidden",
+    )  # fmt: skip
+
+    def __init__(self, label: Label, name: str, role: str, parent: "Node | None") -> None:
+        self.label = label
+        self.name = name
+        self.role = role
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.children: dict[str, Node] = {}
+        self.names: set[str] = set()
+        is_module = label.kind == "module"
+        # The innermost module around this row; module names below are relative to it.
+        self.scope: Label | None = label if is_module else parent.scope if parent else None
+        self.direction: str | None = parent.direction if parent else None
+        if label is BACKWARD_PASS:
+            self.direction = "backward"
+        elif is_module and role == CALL:
+            self.direction = "forward"
+        self.recomputing: bool = label is RECOMPUTATION or bool(parent and parent.recomputing)
+        self.sampled_only = is_module or role != CALL or label is RECOMPUTATION
+        # The row that holds this one's time on a step that sees no modules.
+        self.unsampled: Node = self
+        # Of an iterator's row: whether it supplies batches, once that is known.
+        self.feeds_steps: bool | None = None
+        # A hidden leaf is reported as its parent's self time.
+        self.hidden = False
+
+    def is_above(self, other: "Node") -> bool:
+        """Whether this row is `other` or one of its ancestors."""
+        node: Node | None = other
+        while node is not None and node.depth > self.depth:
+            node = node.parent
+        return node is self
+
+
+class Frame:
+    """A call stack, named after its innermost call. Equal stacks share one frame, so it can be logged."""
+
+    __slots__ = (
+        "label", "key", "node", "parent", "depth", "children", "mirrors", "counted", "interrupts",
+        "backward", "in_hook", "in_compiled",
+    )  # fmt: skip
+
+    def __init__(self, label: Label, node: Node, parent: "Frame | None", *, counted: bool = True) -> None:
+        self.label = label
+        self.key = label.key
+        self.node = node
+        self.parent: Frame = parent or self
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.children: dict[str, Frame] = {}
+        self.mirrors: dict[Frame, Frame] = {}
+        self.counted = counted
+        # How many of the calls around it are not its ancestors in the tree, and so stand still meanwhile.
+        self.interrupts = 0
+        outer = self.parent
+        while not outer.node.is_above(node):
+            self.interrupts += 1
+            outer = outer.parent
+        # The row of the backward pass that it is part of.
+        self.backward: Node | None = parent.backward if parent and node.direction == "backward" else None
+        if label is BACKWARD_PASS:
+            self.backward = node
+        self.in_hook: bool = label.kind in _HOOKS or bool(parent and parent.in_hook)
+        is_compiled = label.compiled and label.kind == "module" and node.role != BACKWARD
+        self.in_compiled: bool = is_compiled or bool(parent and parent.in_compiled)
+
+    def at_depth(self, depth: int) -> "Frame":
+        frame = self
+        while frame.depth > depth:
+            frame = frame.parent
+        return frame
+
+    def is_within(self, other: "Frame") -> bool:
+        return self.at_depth(other.depth) is other
+
+    def shared_with(self, other: "Frame") -> "Frame":
+        mine, theirs = self.at_depth(other.depth), other.at_depth(self.depth)
+        while mine is not theirs:
+            mine, theirs = mine.parent, theirs.parent
+        return mine
+
+    def below(self, outer: "Frame") -> list["Frame"]:
+        """The calls inside `outer`, outermost first."""
+        frames, frame = [], self
+        while frame is not outer:
+            frames.append(frame)
+            frame = frame.parent
+        return frames[::-1]
+
+
+class CallTree:
+    """Rows past a cap join an overflow row of their parent."""
+
+    def __init__(self) -> None:
+        self.root = Node(ROOT, ROOT.name, CALL, None)
+        self.base = Frame(ROOT, self.root, None)
+        self.overflowed = False
+        self._room = {"named": MAX_NAMED_ROWS, "module": MAX_MODULE_ROWS}
+
+    def call(self, caller: Frame, label: Label) -> Frame:
+        """The stack after `caller` calls `label`."""
+        if label.key in caller.children:
+            return caller.children[label.key]
+        outer = caller
+        while label.top_level and outer.label.transparent:
+            outer = outer.parent
+        parent = (caller.backward if label is RECOMPUTATION else None) or outer.node
+        if label.group is not None and outer is self.base:
+            parent = self.child(parent, label.group)
+        role = RECOMPUTE if label.kind == "module" and parent.recomputing else CALL
+        frame = Frame(label, self._place(parent, label, role), caller)
+        # Names past the cap may never end, so their frames are not kept.
+        if frame.node.label is not OVERFLOW and frame.depth <= MAX_DEPTH:
+            caller.children[label.key] = frame
+        return frame
+
+    def mirror(self, base: Frame, forward: Frame) -> Frame:
+        """The stack in which a backward pass, begun at `base`, undoes what the stack `forward` computed."""
+        missing = []
+        while forward not in base.mirrors:
+            if forward.label in (BACKWARD_PASS, RECOMPUTATION) or base.is_within(forward):
+                base.mirrors[forward] = base
+            else:
+                missing.append(forward)
+                forward = forward.parent
+        frame = base.mirrors[forward]
+        for forward in reversed(missing):
+            if forward.counted and forward.label.kind in ("module", "region"):
+                # A pass inside another, from reentrant checkpointing, hangs under the outermost one.
+                parent = (base.backward if frame is base else None) or frame.node
+                frame = Frame(forward.label, self._place(parent, forward.label, BACKWARD), frame)
+                frame.key = BACKWARD
+            if forward.node.label is not OVERFLOW:
+                base.mirrors[forward] = frame
+        return frame
+
+    def _place(self, parent: Node, label: Label, role: str) -> Node:
+        """A module's row lies below rows for the containers that hold it."""
+        for container, name in _route(parent.scope, label):
+            parent = self.child(parent, container, role, name)
+        if label.compiled and parent.label is not OVERFLOW:
+            parent.label = label
+        return parent
+
+    def child(self, parent: Node, label: Label, role: str = CALL, name: str | None = None) -> Node:
+        key = f"{label.kind}:{role}:{label.name}"
+        node = parent.children.get(key)
+        if node is not None:
+            return node
+        if parent.label is OVERFLOW:
+            return parent
+        if label is not OVERFLOW and not self._take_room(parent, label, role, key):
+            self.overflowed = True
+            return self.child(parent, OVERFLOW)
+        node = Node(label, unique_name(name or label.name, parent.names), role, parent)
+        if node.sampled_only or (label is OVERFLOW and parent.sampled_only):
+            node.sampled_only, node.unsampled = True, parent.unsampled
+        elif parent.unsampled is not parent:
+            node.unsampled = self.child(parent.unsampled, label)
+        return parent.children.setdefault(key, node)
+
+    def _take_room(self, parent: Node, label: Label, role: str, key: str) -> bool:
+        if parent.depth + 1 >= MAX_DEPTH:
+            return False
+        # A region's rows in a model of many layers follow the size of the model, not the run's length.
+        if label.kind == "module" or role != CALL or key in parent.unsampled.children:
+            pool = "module"
+        elif label.kind in ("region", "root") or parent.label.kind == "region":
+            pool = "named"
+        else:
+            return True
+        self._room[pool] -= 1
+        return self._room[pool] >= 0
+
+
+def _route(scope: Label | None, label: Label) -> list[tuple[Label, str]]:
+    for holder, name in label.parents:
+        route = [(label, name)]
+        while holder is not None and holder is not scope:
+            above, holder_name = holder.parents[0]
+            route.append((holder, holder_name))
+            holder = above
+        if holder is scope:
+            return route[::-1]
+    return [(label, label.name)]
+
+
+def unique_name(name: str, taken: set[str]) -> str:
+    """Claim `name` among its siblings, numbered if it is taken, since a path is a row's key."""
+    unique, number = name, 1
+    while unique in taken:
+        number += 1
+        unique = f"{name} #{number}"
+    taken.add(unique)
+    return unique

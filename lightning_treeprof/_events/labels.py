@@ -1,0 +1,48 @@
+"""What can own time: a hook, a region, a module. One label has a row for each place that calls it."""
+
+from dataclasses import dataclass, field
+
+from .._record.model import Kind, Part
+
+MAX_NAME_LENGTH = 200
+
+
+@dataclass(slots=True, eq=False)
+class Label:
+    name: str
+    kind: Kind
+    module: str | None = None
+    class_name: str | None = None
+    source: str | None = None
+    part: Part | None = None
+    color: int | None = None
+    compiled: bool = False
+    # A top-level label is listed beside the transparent ones that call it, not under them. That is how
+    # the optimizer's row leaves out its closure.
+    top_level: bool = False
+    transparent: bool = False
+    # The row that gathers this one when the step itself calls it.
+    group: "Label | None" = None
+    # Where a module is registered: (parent module, attribute name), its canonical place first.
+    parents: list[tuple["Label | None", str]] = field(default_factory=list)
+    # Labels with one key are the same to the event log: either closes the other.
+    key: str = ""
+
+    def __post_init__(self) -> None:
+        if self.kind == "module":
+            self.key = f"module:{self.name}:{self.class_name}:{self.compiled}"
+            return
+        if len(self.name) > MAX_NAME_LENGTH:
+            self.name = self.name[: MAX_NAME_LENGTH - 3] + "..."
+        self.key = f"{self.kind}:{self.name}"
+
+
+ROOT = Label("step", "root")
+PROFILER = Label("profiler", "profiler")
+GC = Label("garbage collection", "gc")
+COMPILE = Label("compile", "compile")
+RECOMPILE = Label("compile", "compile")
+OVERFLOW = Label("[overflow]", "overflow")
+BACKWARD_PASS = Label("backward", "backward", part="backward", top_level=True, transparent=True)
+RECOMPUTATION = Label("recompute", "recompute")
+OPTIMIZER = Label("optimizer", "optimizer", part="optimizer", top_level=True, transparent=True)

@@ -1,0 +1,38 @@
+"""One step: what is planned for it, and what became of it."""
+
+from enum import Enum
+
+from .._windows import Window
+
+
+class Mode(Enum):
+    """How a sampled step is looked at."""
+
+    HOST = "host"  # It sees modules, and its times are true.
+    PROBE = "probe"  # A collector may distort it, as holding the GPU does.
+
+
+class Step:
+    """The class holds what is usual, so that making one is cheap."""
+
+    # As the adapter named it, which is what windows count; and as reported, which may be "warmup".
+    loop: str
+    phase: str
+    index: int
+    start_ns: int
+    mode: Mode | None = None
+    window: Window | None = None
+    # Whether it sees modules: it is sampled, in a window, or traced.
+    observed = False
+    # It counts only if it gets to the end of a batch: a fetch may find none, and a hook may fail.
+    counted = False
+    # A block that never ends a batch is its run's only step.
+    sole = False
+    stepped = False  # an optimizer
+    samples: int | None = None
+
+    @property
+    def is_probed(self) -> bool:
+        """Warm-up is already kept apart, and a sole step has no others to distort."""
+        is_distorted = self.mode is Mode.PROBE and self.phase != "warmup" and not self.sole
+        return is_distorted or self.window is not None

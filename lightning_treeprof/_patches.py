@@ -1,0 +1,145 @@
+"""The one registry of what is changed in the process. A patch stays for as long as a run holds it.
+
+Nothing is put on a model or a Trainer, so copies, pickles and checkpoints hold nothing of the profiler.
+"""
+
+import functools
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import MethodType
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+class Patch(ABC):
+    """Both methods must be harmless when repeated, since a signal can interrupt either."""
+
+    @abstractmethod
+    def apply(self) -> None: ...
+
+    @abstractmethod
+    def remove(self) -> None: ...
+
+
+class Wrapped(Patch):
+    """Replaces an attribute of a class or module with `wrap(original)`. A missing one is left alone."""
+
+    def __init__(self, owner: object, name: str, wrap: Callable[[Function], Function]) -> None:
+        self._owner = owner
+        self._name = name
+        self._wrap = wrap
+        self._original: Any = None
+        self._wrapper: Any = None
+        # Another tool has patched over ours and still calls it, so wrapping again would count twice.
+        self._covered = False
+
+    def _current(self) -> Any:
+        return getattr(self._owner, "__dict__", {}).get(self._name)
+
+    def apply(self) -> None:
+        current = self._current()
+        if current is None or current is self._wrapper or (self._covered and current is not self._original):
+            return
+        # The same wrapper serves every run: a new one would make Dynamo recompile.
+        if current is not self._original:
+            self._original, self._wrapper = current, self._wrap(current)
+        setattr(self._owner, self._name, self._wrapper)
+
+    def remove(self) -> None:
+        if self._wrapper is not None and self._current() is self._wrapper:
+            setattr(self._owner, self._name, self._original)
+        self._covered = self._current() is not self._original
+
+
+class Listed(Patch):
+    """Adds a callback to a list of them."""
+
+    def __init__(self, callbacks: list[Any], callback: object) -> None:
+        self._callbacks = callbacks
+        self._callback = callback
+
+    def apply(self) -> None:
+        if self._callback not in self._callbacks:
+            self._callbacks.append(self._callback)
+
+    def remove(self) -> None:
+        if self._callback in self._callbacks:
+            self._callbacks.remove(self._callback)
+
+
+class Entry(Patch):
+    """Adds an entry to a dictionary through which a wrapper finds the run that it works for."""
+
+    def __init__(self, table: dict[Any, Any], key: object, value: object) -> None:
+        self._table = table
+        self._key = key
+        self._value = value
+
+    def apply(self) -> None:
+        self._table[self._key] = self._value
+
+    def remove(self) -> None:
+        self._table.pop(self._key, None)
+
+
+class EqualToOriginal:
+    """A method's wrapper that compares equal to the method, for methods that get stored and compared."""
+
+    __wrapped__: Function
+
+    def __init__(self, original: Function, wrapper: Function) -> None:
+        functools.update_wrapper(self, original)
+        self._wrapper = wrapper
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Function:
+        return self if instance is None else MethodType(self, instance)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
+_lock = threading.RLock()
+_holders: dict[Patch, set[ExitStack]] = {}
+
+
+def hold(undo: ExitStack, *patches: Patch) -> None:
+    """Apply the patches until `undo` is closed."""
+    with _lock:
+        for patch in patches:
+            undo.callback(_release, patch, undo)
+            _holders.setdefault(patch, set()).add(undo)
+            patch.apply()
+
+
+def _release(patch: Patch, holder: ExitStack) -> None:
+    with _lock:
+        if holders := _holders.get(patch):
+            holders.discard(holder)
+        if patch in _holders and not holders:
+            patch.remove()
+            del _holders[patch]
+
+
+def held() -> list[Patch]:
+    return list(_holders)
+
+
+def _leave_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    while _holders:
+        _holders.popitem()[0].remove()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_parent)

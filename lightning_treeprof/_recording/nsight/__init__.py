@@ -1,1 +1,0 @@
-"""NVTX ranges, and the switch that NVIDIA's profilers obey."""

@@ -1,1 +1,0 @@
-"""Where finished steps are added up."""

@@ -1,0 +1,59 @@
+"""What profiling cost: its own row, and an estimate for the events, which are too brief to time."""
+
+import time
+from collections import Counter
+from functools import cache
+
+from .._events.labels import PROFILER, Label
+from .._events.log import EventLog
+from .._events.totals import Totals
+from .._options import Options
+
+# A real step evicts the profiler from the CPU's caches. In the benchmarks that multiplies the cost of its
+# events by about this, unless the step is too short to evict much.
+_COLD_FACTOR = 6
+_COLD_SHARE = 0.01
+
+
+def by_phase(totals: Totals) -> dict[str, float]:
+    call_ns = cost_of_a_call()
+    costs: Counter[str] = Counter(totals.probed_own_ns)
+    costs["between"] = sum(t.self_ns for node, t in totals.between.items() if node.label is PROFILER)
+    for name, calls in totals.module_calls.items():
+        costs[name] += round(calls * call_ns)
+    for name, phase in totals.phases.items():
+        rows = phase.stats.rows
+        warm_ns = call_ns * sum(sums.calls for sums in rows.values())
+        whole_ns = sum(sums.self_ns for sums in rows.values())
+        costs[name] += round(min(_COLD_FACTOR * warm_ns, warm_ns + _COLD_SHARE * whole_ns))
+        if name != "probed":
+            costs[name] += sum(sums.self_ns for node, sums in rows.items() if node.label is PROFILER)
+    return dict(costs)
+
+
+@cache
+def cost_of_a_call() -> float:
+    """What logging one call costs on this machine, with warm caches. Adding it up is timed."""
+    log, label, calls = EventLog(), Label("calibration", "region"), 50
+    log.clock = time.perf_counter_ns
+    rounds = []
+    for _ in range(5):
+        start = time.perf_counter_ns()
+        for _ in range(calls):
+            log.open(label)
+            log.close(label)
+        rounds.append((time.perf_counter_ns() - start) / calls)
+    # Half of the cost lies in the layers above the log.
+    return 2 * min(rounds)
+
+
+def why_over_budget(options: Options, forced: int) -> str:
+    if options.nvtx or options.windows:
+        reason = "NVTX and windows see every module of their steps"
+    elif options.every_n_steps:
+        reason = f"every_n_steps={options.every_n_steps} fixes the rate"
+    elif forced:
+        reason = f"the floor on samples forced {forced}"
+    else:
+        reason = "steps or epochs this short cannot pay for their own timing and writing"
+    return f"Overhead is above max_overhead ({100 * options.max_overhead:g}%): {reason}."

@@ -1,0 +1,347 @@
+"""One run. An adapter tells it of steps and epochs, in any order, and it does the rest."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from threading import get_ident
+
+from .. import _torch_private as torch_private
+from .._collectors.base import Collector, Context
+from .._collectors.registry import COLLECTORS
+from .._events.active import RunLog, active
+from .._events.labels import PROFILER
+from .._events.log import Observer
+from .._events.step import Step
+from .._events.totals import Totals
+from .._faults import Faults
+from .._options import Options
+from .._output.publisher import Publisher
+from .._patches import Patch, hold
+from .._record.model import Record
+from . import overhead, shutdown
+from .interim import Interim
+from .job import Job
+from .sampling import Sampler
+from .schedule import Schedule
+from .snapshot import Snapshots
+
+# Events are added up this often. Together, with warm caches, that costs a fraction of doing it each step.
+_BATCH_STEPS, _BATCH_NS = 200, 2_000_000_000
+
+
+class Run:
+    """Its methods raise only a signal's exception. After a fault it warns, uninstalls, and does no more."""
+
+    def __init__(self, options: Options, job: Job, faults: Faults) -> None:
+        # Dynamo notes the original `Module.__call__` when imported, so it must come before the patch.
+        torch_private.load_dynamo()
+        overhead.cost_of_a_call()
+        self.running = True
+        self.rank = job.ranks.rank
+        self.workers: int | None = None  # of the main phase's loader
+        self._batches: Counter[str] = Counter()
+        self._options = options
+        self._job = job
+        self._step: Step | None = None
+        self._observers: list[Observer] = []
+        self._collectors: list[Collector] = []
+        self._sampler = Sampler(options.max_overhead, options.every_n_steps)
+        self._spent_ns = 0.0  # beyond what this epoch's log shows
+        self._planning_ns = self._compilations = 0
+        self._has_closed_an_epoch = self._has_closed_the_last = False
+        self._undo = ExitStack()
+        with ExitStack() as on_failure:
+            on_failure.callback(self._undo.close)
+            self.publisher = Publisher(job.stage, job.ranks, job.outputs, options.filename, faults, self._undo)
+            self.log = log = RunLog(faults)
+            self._install()
+            on_failure.pop_all()
+        self._snapshots = Snapshots(options, job, log, self._collectors)
+        self._interim = Interim(options.report_every, job.phases[0], log.clock())
+        self._reduce_at = log.clock() + _BATCH_NS
+
+    def _install(self) -> None:
+        job, log, undo = self._job, self.log, self._undo
+        undo.callback(active.remove, log)
+        active.add(log)
+        hold(undo, shutdown.Registered(self), *log.pauses.patches())
+        if job.outputs.folder and not job.handles_sigterm:
+            hold(undo, shutdown.SIGTERM)
+        context = Context(
+            log, self._options, job.model, job.model_has_row, job.devices, job.ranks.distributed, undo
+        )
+        self._collectors += [collector(context) for collector in COLLECTORS]
+        self._schedule = Schedule(self._options.windows, job.ranks.rank, self._collectors, log.faults)
+        undo.callback(self._schedule.close)
+        undo.callback(self._stop_observing)
+
+    def hold(self, *patches: Patch) -> None:
+        """Apply an adapter's own patches until the run ends."""
+        with self._own_time():
+            if self.running:
+                hold(self._undo, *patches)
+
+    # Steps
+
+    def step(self, phase: str, first: bool = False, last: bool = False, *, sole: bool = False) -> None:
+        """Begin a step, which ends the one before. `first` and `last` are within its loop over a loader.
+
+        A `sole` step counts even if its batch never ends.
+        """
+        log = self.log
+        try:
+            if log.failed:
+                self.close(complete=False)
+            if not self.running:
+                return
+            now = log.clock()
+            # Work that is not too brief to time goes between the two steps.
+            worked = self._end_step(now)
+            step = Step()
+            step.loop = phase
+            step.index = index = self._batches[phase]
+            step.phase = "warmup" if phase == "train" and index < self._options.warmup_steps else phase
+            worked |= self._do_chores(step, now)
+            wanted = self._sampler.wants(phase if sole else step.phase, first, last)
+            if self._options.windows:
+                step.window, worked = self._schedule.before_step(phase), True
+            if (wanted or sole) and step.window is None:
+                self._plan_sample(step, last, sole)
+            step.observed = step.mode is not None or step.window is not None or self._options.nvtx
+            if worked or step.observed:
+                log.charge(now)
+                log.end_step(None, now := log.clock())
+            step.sole, step.start_ns, self._step = sole, now, step
+            if step.observed:
+                self._start_observing(step)
+        except Exception as error:
+            self._fail(error)
+
+    def optimizer_stepped(self) -> None:
+        if (step := self._step) is not None:
+            step.stepped = True
+
+    def end_batch(self, samples: int | None = None) -> bool:
+        """The step's batch is done, so the step counts. Returns whether an `exit_after` window ends here."""
+        if (step := self._step) is None:
+            return False
+        step.counted, step.sole, step.samples = True, False, samples
+        return bool(self._options.windows) and self._schedule.stops_after(step.loop, step.stepped)
+
+    def between(self) -> None:
+        """End the step, with no other to follow at once."""
+        if self._step is not None:
+            with self._own_time() as now:
+                if self.running:
+                    self._end_step(now)
+
+    def _end_step(self, now: int) -> bool:
+        """Returns whether that took some work."""
+        step, self._step, log = self._step, None, self.log
+        if step is not None and step.sole:
+            step.counted, step.phase = True, step.loop
+        if self._observers:
+            self._stop_observing()
+        log.end_step(step, now)
+        if step is None:
+            return False
+        usual_ns = self._sampler.usual_step_ns
+        if step.counted:
+            self._batches[step.loop] += 1
+            compiled, self._compilations = log.pauses.compilations != self._compilations, log.pauses.compilations
+            typical = not (compiled or (step.observed and step.is_probed))
+            self._sampler.step_done(now - step.start_ns, step.stepped, typical)
+        if step.observed:
+            self._finish_observed(step, usual_ns, now)
+        if step.counted and self._options.windows:
+            self._schedule.after_step(step.loop, step.stepped)
+        return step.observed
+
+    def _do_chores(self, step: Step, now: int) -> bool:
+        """Returns whether there were any."""
+        log = self.log
+        log.pauses.keep_listening()
+        is_due = self._interim.is_due(step.loop, step.index, now)
+        if not (is_due or self.publisher.pending or now >= self._reduce_at or not log.steps % _BATCH_STEPS):
+            return False
+        self.publisher.poll()
+        totals = self._reduce()
+        if is_due and totals.phases:
+            self._flush(wait=False)
+            self._publish(totals, complete=False, closing=False)
+            self._restart_interim()
+            self.publisher.wait()
+        return True
+
+    def _reduce(self) -> Totals:
+        totals = self.log.reduce().totals
+        self._sampler.set_rates(self._spent_ns + sum(overhead.by_phase(totals).values()))
+        self._reduce_at = self.log.clock() + _BATCH_NS
+        return totals
+
+    # Observed steps
+
+    def _plan_sample(self, step: Step, last: bool, sole: bool) -> None:
+        self._reduce()  # The steps before it are no part of its cost.
+        since = self.log.clock()
+        wants_probe = sum(collector.wants_probe() for collector in self._collectors) > 0
+        step.mode = self._sampler.mode(wants_probe=wants_probe, last=last, sole=sole)
+        self._planning_ns = self.log.clock() - since
+
+    def _start_observing(self, step: Step) -> None:
+        for collector in self._collectors:
+            if (observer := collector.observe(step)) is not None:
+                self._observers.append(observer)
+        self.log.observers = tuple(self._observers)
+        self.log.resume_observers(step.start_ns)
+
+    def _stop_observing(self) -> None:
+        self.log.observers = ()
+        while self._observers:
+            self._observers.pop().end()
+
+    def _finish_observed(self, step: Step, usual_ns: float, ended: int) -> None:
+        reducer = self.log.reduce()
+        timings = reducer.last_step
+        cost = overhead.cost_of_a_call() * sum(timing.calls for timing in timings.values())
+        cost += sum(timing.self_ns for node, timing in timings.items() if node.label is PROFILER)
+        extra = sum(collector.finish(step, timings, usual_ns, cost) for collector in self._collectors)
+        self._spent_ns += extra
+        if step.mode is not None and step.counted:
+            if step.phase != step.loop:
+                self._sampler.forget_sample()
+            else:
+                self._sampler.sample_done(step.mode, cost + extra + self._planning_ns + self.log.clock() - ended)
+                self._sampler.set_rates(self._spent_ns + sum(overhead.by_phase(reducer.totals).values()))
+
+    # Epochs
+
+    def number_epoch(self, epoch: int) -> None:
+        """For a job that does not count from 0, such as a resumed one."""
+        if self.running and epoch != self.log.epoch:
+            with self._own_time():
+                totals = self.log.reduce().totals.copy()
+                totals.epoch = epoch
+                self.log.restart(totals)
+
+    def epoch(self, *, complete: bool = True, last: bool = False) -> Record | None:
+        """Write the epoch and start the next. After the `last`, nothing more is written."""
+        with self._own_time() as now:
+            if not self.running or self._has_closed_the_last:
+                return None
+            self._end_step(now)
+            self._schedule.close(for_epoch=not last)
+            # After an error the GPU may never finish: a collective could be waiting for a dead rank.
+            self._flush(wait=complete)
+            self.log.charge(now)
+            self.log.end_step(None, self.log.clock())
+            totals = self.log.reduce().totals
+            record = self._publish(totals, complete=complete, closing=True)
+            self._has_closed_an_epoch, self._has_closed_the_last = True, last
+            self._start_epoch(totals, record.epoch + 1, record.wall_ns)
+            self.publisher.wait()
+            return record
+        return None
+
+    def reset(self) -> None:
+        """Drop the unfinished epoch."""
+        with self._own_time() as now:
+            if self.running:
+                if self._step is not None:
+                    self._step.sole = False
+                self._end_step(now)
+                self._schedule.close(for_epoch=True)
+                self._start_epoch(self.log.reduce().totals, self.log.epoch, 0)
+
+    def _start_epoch(self, ended: Totals, epoch: int, last_wall_ns: int) -> None:
+        self.log.restart(Totals(epoch))
+        self._spent_ns += sum(overhead.by_phase(ended).values())
+        self._sampler.new_epoch(last_wall_ns)
+        self._sampler.set_rates(self._spent_ns)
+        for collector in self._collectors:
+            collector.new_epoch()
+        self.log.other_threads.clear()
+        self._restart_interim()
+
+    def _restart_interim(self) -> None:
+        self._interim.restart(self.log.clock(), self._batches[self._job.phases[0]])
+
+    def _flush(self, *, wait: bool) -> None:
+        for collector in self._collectors:
+            collector.flush(wait=wait)
+
+    def _record(self, totals: Totals, *, complete: bool) -> Record:
+        return self._snapshots.of(totals, complete=complete, workers=self.workers, forced=self._sampler.forced)
+
+    def _publish(self, totals: Totals, *, complete: bool, closing: bool) -> Record:
+        record = self._record(totals, complete=complete)
+        return self.publisher.publish(record, self._batches[self._job.phases[0]], closing=closing)
+
+    def snapshot(self) -> Record:
+        """The epoch so far. Any thread may ask, at any time."""
+        log = self.log
+        is_own_thread, since = get_ident() == log.thread, log.clock()
+        if is_own_thread:
+            self._flush(wait=False)
+        record = self.publisher.preview(self._record(self._totals_so_far(), complete=False))
+        if is_own_thread:
+            log.charge(since)
+        return record
+
+    def _totals_so_far(self) -> Totals:
+        step = copy.copy(self._step)
+        if step is None or not step.sole:
+            return self.log.snapshot().totals
+        step.counted, step.phase = True, step.loop
+        return self.log.snapshot(step).totals
+
+    # The end
+
+    def save(self) -> None:
+        """The process is about to die, perhaps from inside another of these methods."""
+        with self.log.faults.guard("writing the last report"):
+            if self._has_more_to_write(complete=False):
+                self._publish(self._totals_so_far(), complete=False, closing=True)
+            self.publisher.finish(wait_for_ranks=False)
+
+    def _has_more_to_write(self, *, complete: bool) -> bool:
+        """What follows the last `epoch()` of a run that ends well is an epoch only if something ran in it."""
+        if self._has_closed_the_last or not (complete and self._has_closed_an_epoch):
+            return not self._has_closed_the_last
+        if self._step is None or not self._step.sole:
+            return bool(self._totals_so_far().phases)
+        timings = self.log.reduce().timings
+        return any(timing.calls and node.label.kind != "gc" for node, timing in timings.items())
+
+    def close(self, *, complete: bool) -> Record | None:
+        """End the run. Returns its last record, once everything is written."""
+        if not self.running:
+            return self.publisher.last
+        with self._undo, self.log.faults.guard("ending the profile"):
+            try:
+                if not self.log.failed and self._has_more_to_write(complete=complete):
+                    self.epoch(complete=complete, last=True)
+                if complete and self.running and not self.log.failed:
+                    self._schedule.warn_unreached(self._job.phases)
+            finally:
+                self.publisher.finish(wait_for_ranks=complete)
+        return self.publisher.last
+
+    @contextmanager
+    def _own_time(self) -> Iterator[int]:
+        """Work that is the profiler's, and that may fail. Gives the time at its start."""
+        try:
+            if self.log.failed:
+                self.close(complete=False)
+            yield (since := self.log.clock())
+            self.log.charge(since)
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        try:
+            self.log.fail(error)
+        finally:
+            if self.log.failed:
+                self.close(complete=False)

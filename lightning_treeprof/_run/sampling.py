@@ -1,0 +1,155 @@
+"""Which steps to sample, so that the whole cost of profiling stays within the budget."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from .._events.step import Mode
+from .._record.model import STEP_PHASES
+
+# The share of `max_overhead` that all costs together aim at.
+_AIM = 0.35
+_GOLDEN = 0.6180339887498949
+_FIRST_SAMPLES = 3
+# An epoch of a second gets a sample: early if the last epoch was as long, or else just before it gets there.
+_LONG_EPOCH_NS = 1_000_000_000
+# But not until training has gone on for so long that the sample costs no more than this share of it.
+_FLOOR_SHARE = 0.006
+# Even an early one waits some steps, in which a GPU builds up the backlog that hides a sample's cost.
+_RUN_UP_STEPS = 8
+# Any epoch gets one once its steps prove slower than those of the last sampled epoch.
+_SLOWER_STEPS = 5
+_SLOWER_FACTOR, _SLOWER_NS = 1.15, 1_000_000
+
+
+@dataclass(slots=True)
+class _Series:
+    """The steps of one phase that are expected to step an optimizer, or those that are not."""
+
+    index: int = 0
+    step_ns: float = 0.0
+    rate: float = 1.0
+    costs: dict[Mode, float] = field(default_factory=dict)
+    # The steps that the running sample still needs, and whether a floor forced it.
+    due: list[Mode] = field(default_factory=list)
+    forced: bool = False
+    taken: int = 0
+    taken_this_epoch: int = 0
+    affordable_at: float = 0.0
+    epoch_start: int = 0
+    run_up: int = 0
+    slow_ns: float = _SLOWER_NS
+    slower_steps: int = 0
+
+
+class Sampler:
+    def __init__(self, max_overhead: float, every_n_steps: int | None) -> None:
+        # The steps that floors forced in this epoch.
+        self.forced = 0
+        self._budget = _AIM * max_overhead
+        self._period = every_n_steps
+        self._all: defaultdict[tuple[str, bool], _Series] = defaultdict(_Series)
+        self._series = _Series()
+        self._phase = ""
+        self._elapsed_ns = self._last_epoch_ns = 0
+        # This epoch's training steps so far, and all else in the last epoch.
+        self._trained_ns = self._rest_ns = 0
+        self._samples_cost_ns = 0.0
+        self._accumulated = self._accumulation = 0
+
+    def wants(self, phase: str, first: bool, last: bool) -> bool:
+        """Start a step, and say whether it is to be sampled. `first` and `last` are within its loop."""
+        expects_optimizer = phase != "train" or self._accumulated + 1 >= self._accumulation or last
+        self._series = series = self._all[phase, expects_optimizer]
+        self._phase = phase
+        if self._period is not None:
+            return series.index % self._period == 0
+        if phase not in STEP_PHASES or (first and not last):
+            return False
+        if not series.due:
+            series.forced = self._floor_is_due(series)
+        return series.forced or bool(series.due) or (series.index * _GOLDEN) % 1 < series.rate
+
+    def _floor_is_due(self, series: _Series) -> bool:
+        if series.taken < _FIRST_SAMPLES:
+            return True
+        if series.taken_this_epoch or self._phase != "train":
+            return False
+        if series.slower_steps >= _SLOWER_STEPS:
+            return True
+        if self._elapsed_ns < series.affordable_at:
+            return False
+        if self._last_epoch_ns >= _LONG_EPOCH_NS and series.index - series.epoch_start >= series.run_up:
+            return True
+        sample_ns = (max(2, self._accumulation) + 0.5) * series.step_ns
+        return self._rest_ns + self._trained_ns + sample_ns >= _LONG_EPOCH_NS
+
+    def mode(self, *, wants_probe: bool, last: bool, sole: bool) -> Mode:
+        """How to take the wanted sample. With a probe it is two steps."""
+        series = self._series
+        if not wants_probe or self._phase not in STEP_PHASES:
+            series.due = [Mode.HOST]
+        elif sole:
+            series.due = [Mode.PROBE]
+        elif self._period is not None:
+            series.due = [Mode.PROBE if series.taken % 2 else Mode.HOST]
+        elif not series.due:
+            series.due = [Mode.PROBE] if 0 < series.taken < _FIRST_SAMPLES else [Mode.HOST, Mode.PROBE]
+        if last and self._period is None:
+            del series.due[:-1]
+        return series.due[0]
+
+    def step_done(self, ns: int, stepped: bool, typical: bool) -> None:
+        series = self._series
+        series.index += 1
+        self._elapsed_ns += ns
+        if self._phase in ("train", "warmup"):
+            self._trained_ns += ns
+            self._accumulated += 1
+            if stepped:
+                self._accumulation, self._accumulated = max(self._accumulation - 1, self._accumulated), 0
+        if typical:
+            series.slower_steps = series.slower_steps + 1 if ns > series.slow_ns else 0
+            series.step_ns += (ns - series.step_ns) * (0.1 if series.step_ns else 1)
+
+    def sample_done(self, mode: Mode, cost_ns: float) -> None:
+        """The step that just ended was sampled."""
+        series = self._series
+        self.forced += series.forced
+        series.taken += 1
+        series.taken_this_epoch += 1
+        del series.due[:1]
+        self._samples_cost_ns += cost_ns
+        # The first sample also builds the tree, so later ones weigh more.
+        series.costs[mode] = 0.3 * series.costs.get(mode, cost_ns) + 0.7 * cost_ns
+        series.affordable_at = self._elapsed_ns + sum(series.costs.values()) / _FLOOR_SHARE
+
+    def forget_sample(self) -> None:
+        """The step that just ended was sampled, but as warm-up, which shows nothing about the rest."""
+        self._series.due.clear()
+        self._series.index = 0 if self._phase == "train" else self._series.index
+        self._series.step_ns = 0.0
+
+    def set_rates(self, spent_ns: float) -> None:
+        """From all that profiling has cost in this run, samples included."""
+        # What is left for samples once the events of every step and the writing are paid for.
+        spare = self._budget * self._elapsed_ns - (spent_ns - self._samples_cost_ns)
+        for series in self._all.values():
+            if (cost := sum(series.costs.values())) and self._elapsed_ns:
+                # Floors can overspend; the rate falls to nothing as the debt reaches two samples.
+                solvency = min(1.0, 1 + (spare - self._samples_cost_ns) / (2 * cost))
+                series.rate = max(0.0, spare) / self._elapsed_ns * series.step_ns / cost * solvency
+
+    @property
+    def usual_step_ns(self) -> float:
+        return self._series.step_ns
+
+    def new_epoch(self, last_wall_ns: int) -> None:
+        self._last_epoch_ns, self._rest_ns = last_wall_ns, max(0, last_wall_ns - self._trained_ns)
+        self.forced = self._trained_ns = 0
+        for series in self._all.values():
+            if series.taken_this_epoch:
+                series.slow_ns = max(_SLOWER_FACTOR * series.step_ns, series.step_ns + _SLOWER_NS)
+            series.taken_this_epoch = series.slower_steps = 0
+            series.run_up = min(_RUN_UP_STEPS, (series.index - series.epoch_start) // 4)
+            series.epoch_start = series.index
+            series.due.clear()

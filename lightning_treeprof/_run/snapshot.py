@@ -1,0 +1,67 @@
+"""Makes an immutable record from an epoch's totals and what the collectors add."""
+
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from .._collectors.base import Collector, Draft
+from .._events import rows
+from .._events.active import RunLog
+from .._events.call_tree import MAX_NAMED_ROWS
+from .._events.log import MAX_CARRIED
+from .._events.totals import Totals
+from .._options import Options
+from .._record.model import Record, Tree
+from . import overhead
+from .job import Job
+
+
+class Snapshots:
+    """It changes nothing, so any thread may use it."""
+
+    def __init__(self, options: Options, job: Job, log: RunLog, collectors: Sequence[Collector]) -> None:
+        self._options = options
+        self._job = job
+        self._log = log
+        self._collectors = collectors
+        self._started = time.time()
+
+    def of(self, totals: Totals, *, complete: bool, workers: int | None, forced: int) -> Record:
+        job, log, options = self._job, self._log, self._options
+        root, epoch = log.tree.root, totals.epoch
+        draft = Draft(totals, list(rows.sampled_trees(root, totals)), overhead.by_phase(totals))
+        for collector in self._collectors:
+            collector.report(draft)
+        trees = [rows.steps_tree(root, name, phase, epoch) for name, phase in totals.phases.items()]
+        trees += [tree.freeze(epoch) for tree in draft.sampled]
+        if totals.between:
+            between = rows.rows_of_timings(root, totals.between, "between")
+            trees.append(Tree("between", "steps", 1, between, epoch, host_steps=1))
+        main = totals.phases.get(job.phases[0])
+        threads = log.other_threads.tree(job.phases[0], main.stats.steps if main else 0, epoch)
+        record = Record(
+            stage=job.stage,
+            run_id=job.ranks.run_id,
+            epoch=epoch,
+            rank=job.ranks.rank,
+            world_size=job.ranks.world_size,
+            complete=complete,
+            started=self._started,
+            trees=(*trees, *draft.trees, *filter(None, [threads])),
+            model_has_row=job.model_has_row,
+            overhead_ns=round(sum(draft.overhead_ns.values())),
+            workers=workers,
+            view=options.view,
+            slow_steps=tuple(rows.slow_steps(root, totals)),
+            compilations=totals.compilations,
+            **draft.fields,
+        )
+        notes = [*job.notes, *draft.notes]
+        if (record.overhead_pct or 0) > 100 * options.max_overhead:
+            notes.append(overhead.why_over_budget(options, forced))
+        if log.tree.overflowed:
+            notes.append(f"Rows past the cap ({MAX_NAMED_ROWS:,} for annotations) are summed in [overflow].")
+        if log.has_unclosed_calls:
+            notes.append(f"Regions are entered and never left. Past {MAX_CARRIED}, they end with their step.")
+        return replace(record, notes=tuple(notes))

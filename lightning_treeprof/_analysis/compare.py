@@ -2,12 +2,12 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from .._record.model import Path, Record, Tree
 from .costs import CPU, CUDA, Cost, costs_of, standard_error
-from .metrics import is_gpu_bound
-from .rows import module_tree, ms
+from .metrics import Metrics
+from .rows import ms
 
 LEAST_STEPS = 5
 _SIGMAS = 3.0
@@ -20,8 +20,7 @@ class Incomparable(ValueError):
     pass
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     name: str
     before_ms: float | None
     after_ms: float | None
@@ -32,8 +31,7 @@ class Change:
         return (self.after_ms or 0.0) - (self.before_ms or 0.0)
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(NamedTuple):
     before: Tree
     after: Tree
     clock: str
@@ -47,37 +45,30 @@ def compare(before: Record, after: Record) -> Comparison:
     old, new = before.find(before.phase, "steps"), after.find(after.phase, "steps")
     if old is None or new is None or not old.total_ns:
         raise Incomparable(f"{'AFTER' if new is None else 'BEFORE'} has no ordinary {before.phase} steps")
-    clock = CUDA if is_gpu_bound(before) and is_gpu_bound(after) else CPU
-    if (module_tree(before) is None) != (module_tree(after) is None):
-        before, after = _without_modules(before, old), _without_modules(after, new)
-    then, now = costs_of(before, clock), costs_of(after, clock)
-    rows = [_change(name, then.get(name), now.get(name)) for name in {**then, **now}]
+    clock = CUDA if Metrics(before).is_gpu_bound and Metrics(after).is_gpu_bound else CPU
+    has_modules = before.module_tree and after.module_tree
+    then = costs_of(old, before.module_tree if has_modules else None, clock)
+    now = costs_of(new, after.module_tree if has_modules else None, clock)
+    rows = [_change(cost.name, then.get(key), now.get(key)) for key, cost in (then | now).items()]
     noise_ms = _SIGMAS * math.hypot(*(standard_error(ms(t.rows[0].std_ns), t.steps) for t in (old, new)))
     step = Change("step", old.step_ms, new.step_ms, noise_ms)
     return Comparison(old, new, clock, step, sorted(rows, key=lambda change: -abs(change.ms)))
 
 
-def _without_modules(record: Record, steps: Tree) -> Record:
-    return Record(record.stage, record.run_id, record.epoch, record.rank, record.complete, 0.0, (steps,))
-
-
 def _change(name: str, then: Cost | None, now: Cost | None) -> Change:
     costs = [cost for cost in (then, now) if cost]
-    noise_ms = _SIGMAS * math.hypot(*(cost.error_ms for cost in costs)) + max(
-        cost.surplus_ms for cost in costs
-    )
+    noise_ms = _SIGMAS * math.hypot(*(c.error_ms for c in costs)) + max(c.surplus_ms for c in costs)
     return Change(name, then.ms if then else None, now.ms if now else None, noise_ms)
 
 
 def refuse_unlike(before: Record, after: Record) -> None:
     """A gate needs more than a diff does: the same job on the same kind of machine, and enough steps."""
-    if (before.device or "the CPU") != (after.device or "the CPU"):
-        raise Incomparable(
-            f"one ran on {before.device or 'the CPU'} and the other on {after.device or 'the CPU'}"
-        )
+    devices = before.device or "the CPU", after.device or "the CPU"
+    if devices[0] != devices[1]:
+        raise Incomparable(f"one ran on {devices[0]} and the other on {devices[1]}")
     if before.world_size != after.world_size:
         raise Incomparable(f"one ran on {before.world_size} ranks and the other on {after.world_size}")
-    trees = module_tree(before), module_tree(after)
+    trees = before.module_tree, after.module_tree
     old, new = ({row.module for row in tree.rows if row.module} if tree else set() for tree in trees)
     if before.model != after.model and not old & new:
         raise Incomparable(f"they are of different models, {before.model} and {after.model}")

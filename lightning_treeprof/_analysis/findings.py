@@ -4,12 +4,12 @@ import math
 import re
 import statistics
 from collections.abc import Iterator
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
-from .._record.model import Earlier, Record
-from .costs import CPU, CUDA, UNSAMPLED, Cost, costs_of, ranked, standard_error
-from .metrics import gpu_ms, is_gpu_bound
-from .rows import module_tree
+from .._record.model import UNSAMPLED, Earlier, Key, Record
+from .costs import CUDA, Cost, Costs, standard_error
+from .metrics import Metrics
 
 _ALWAYS, _AT_MOST, _CONSIDERED = 5, 8, 30
 _LEAST_SHARE = 0.01
@@ -20,55 +20,61 @@ _SIBLING_RATIO = 4.0
 _CHANGE_RATIO = 1.5
 _SIGMAS = 4.0
 
-_DIGITS = re.compile(r"\d+")
+
+class Finding(NamedTuple):
+    cost: Cost
+    clock: str
+    pct: float
+    sibling_ratio: float | None
+    previous_ms: float | None
+    stands_out: bool
+    changed: bool
+    evidence: tuple[str, ...] = ()  # the most telling first
+
+    @property
+    def is_flagged(self) -> bool:
+        return self.stands_out or self.changed
+
+    def to_dict(self) -> dict[str, Any]:
+        cost, tree = self.cost, self.cost.tree
+        found = {"name": cost.name, "phase": tree.phase, "tree": tree.tree, "path": tree.path(cost.index)}
+        found |= {
+            key: getattr(cost.row, key) for key in ("kind", "module", "class_name", "source", "direction")
+        }
+        figures = dict(zip(self._fields[2:], self[2:], strict=True))
+        return {**found, "clock": self.clock, "ms": cost.ms, **figures, "evidence": list(self.evidence)}
 
 
-def findings_of(record: Record) -> list[dict[str, Any]]:
-    clock = CUDA if is_gpu_bound(record) else CPU
-    found = costs_of(record, clock)
-    steps = record.find(record.phase, "steps") or module_tree(record)
-    step_ms = gpu_ms(module_tree(record)) if clock == CUDA else steps and steps.step_ms
-    if not found or not step_ms:
+def findings_of(metrics: Metrics) -> list[Finding]:
+    clock, steps = metrics.clock, metrics.steps or metrics.sampled
+    costs = metrics.costs(clock)
+    step_ms = metrics.gpu_ms if clock == CUDA else steps.step_ms if steps else None
+    if not step_ms:
         return []
-    earlier = {entry.name: entry for entry in record.earlier if entry.clock == clock}
-    drift = _drift(found, earlier)
+    earlier = {entry.key: entry for entry in metrics.record.earlier if entry.clock == clock}
+    drift = _drift(costs, earlier)
     notable_ms = max(_NOTABLE_MS, _NOTABLE_SHARE * step_ms)
-    findings: list[dict[str, Any]] = []
-    for cost in ranked(found)[:_CONSIDERED]:
+    findings: list[Finding] = []
+    for key, cost in islice(costs.items(), _CONSIDERED):
         if cost.ms < _LEAST_SHARE * step_ms or _is_hidden_by_gpu(cost):
             continue
-        if cost.name.endswith(UNSAMPLED) and cost.ms < notable_ms:
+        if key[0] == UNSAMPLED and cost.ms < notable_ms:
             continue
-        siblings_ms = _siblings_ms(cost, found) if cost.ms >= notable_ms or len(findings) < _ALWAYS else None
-        then = earlier.get(cost.name)
-        stands_out = siblings_ms is not None and _exceeds(cost, siblings_ms, 0, _SIBLING_RATIO, notable_ms)
-        changed = then is not None and _has_grown(cost, then, drift, notable_ms)
-        if len(findings) >= _ALWAYS and not (stands_out or changed or cost.ms >= _NOTABLE_SHARE * step_ms):
-            continue
-        row = cost.row
-        finding: dict[str, Any] = {
-            "name": cost.name,
-            "phase": cost.tree.phase,
-            "tree": cost.tree.tree,
-            "path": cost.tree.paths[cost.index],
-            "kind": row.kind,
-            "module": row.module,
-            "class_name": row.class_name,
-            "source": row.source,
-            "direction": row.direction,
-            "clock": clock,
-            "ms": cost.ms,
-            "pct": 100 * cost.ms / step_ms,
-            "sibling_ratio": cost.ms / siblings_ms if siblings_ms else None,
-            "previous_ms": then.ms if then else None,
-            "stands_out": stands_out,
-            "changed": changed,
-        }
-        finding["evidence"] = list(_evidence(record, cost, finding))
-        findings.append(finding)
+        siblings_ms = _siblings_ms(cost, costs) if cost.ms >= notable_ms or len(findings) < _ALWAYS else None
+        then = earlier.get(key)
+        finding = Finding(
+            cost,
+            clock,
+            pct=100 * cost.ms / step_ms,
+            sibling_ratio=cost.ms / siblings_ms if siblings_ms else None,
+            previous_ms=then.ms if then else None,
+            stands_out=siblings_ms is not None and _exceeds(cost, siblings_ms, 0, _SIBLING_RATIO, notable_ms),
+            changed=then is not None and _has_grown(cost, then, drift, notable_ms),
+        )
+        if len(findings) < _ALWAYS or finding.is_flagged or cost.ms >= _NOTABLE_SHARE * step_ms:
+            findings.append(finding._replace(evidence=tuple(_evidence(metrics.record, finding))))
     while len(findings) > _AT_MOST:
-        plain = [f for f in findings[_ALWAYS:] if not f["stands_out"] and not f["changed"]]
-        findings.remove((plain or findings)[-1])
+        findings.remove(([f for f in findings[_ALWAYS:] if not f.is_flagged] or findings)[-1])
     return findings
 
 
@@ -77,22 +83,22 @@ def _is_hidden_by_gpu(cost: Cost) -> bool:
     return cost.is_loader and cost.idle_ms is not None and cost.idle_ms < 0.2 * cost.ms
 
 
-def _siblings_ms(cost: Cost, found: dict[str, Cost]) -> float | None:
+def _siblings_ms(cost: Cost, costs: Costs) -> float | None:
     """The median of this class's modules in the same place of other blocks, or else in the same parent."""
     row = cost.row
     if not row.module:
         return None
-    kin = [
+    alike = [
         (other.row.module or "", other.ms)
-        for other in found.values()
-        if other.row.class_name == row.class_name and other is not cost
-        if (other.row.direction, other.row.kind) == (row.direction, row.kind)
+        for other in costs.values()
+        if other.row.class_name == row.class_name and other.row.direction == row.direction
+        if other.row.kind == row.kind and other is not cost
     ]
-    pattern, parent = _DIGITS.sub("*", row.module), row.module.rpartition(".")[0]
-    times = [ms for name, ms in kin if _DIGITS.sub("*", name) == pattern]
+    same_place = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", row.module)))).fullmatch
+    times = [ms for name, ms in alike if same_place(name)]
     # Layers of torch's under different names, such as `qkv` and `proj`, are not meant to be alike.
     if not times and "torch/nn/" not in (row.source or "").replace("\\", "/"):
-        times = [ms for name, ms in kin if name.rpartition(".")[0] == parent]
+        times = [ms for name, ms in alike if name.rpartition(".")[0] == row.module.rpartition(".")[0]]
     return statistics.median_low(times) if times else None
 
 
@@ -101,39 +107,37 @@ def _exceeds(cost: Cost, base_ms: float, base_error_ms: float, ratio: float, not
     # A row whose fastest call is slow is slow, however its slowest ones vary.
     row = cost.row
     fastest_ms = (row.min_ns or 0) / 1e6 * row.calls / cost.tree.steps
-    steady = (
-        cost.steps > 1 and fastest_ms - (cost.tree.ms(cost.tree.cpu_ns[cost.index]) - cost.ms) > 0.5 * cost.ms
-    )
+    children_ms = cost.tree.ms(cost.tree.cpu_ns[cost.index]) - cost.ms
+    steady = cost.steps > 1 and fastest_ms - children_ms > 0.5 * cost.ms
     noise_ms = _SIGMAS * math.hypot(0 if steady else cost.error_ms, base_error_ms)
     return sure_ms >= ratio * base_ms and sure_ms - base_ms >= max(notable_ms, noise_ms)
 
 
 def _has_grown(cost: Cost, then: Earlier, drift: float, notable_ms: float) -> bool:
-    if then.epoch == cost.tree.epoch or cost.row.kind == "gc" or cost.name.endswith(UNSAMPLED):
+    if then.epoch == cost.tree.epoch or cost.row.kind == "gc" or cost.key[0] == UNSAMPLED:
         return False
     return _exceeds(cost, then.ms * drift, standard_error(then.std_ms, then.steps), _CHANGE_RATIO, notable_ms)
 
 
-def _drift(found: dict[str, Cost], earlier: dict[str, Earlier]) -> float:
+def _drift(costs: Costs, earlier: dict[Key, Earlier]) -> float:
     """How much slower the typical row became: a busy machine is not a change in any one row."""
-    ratios = [found[name].ms / then.ms for name, then in earlier.items() if name in found and then.ms]
+    ratios = [costs[key].ms / then.ms for key, then in earlier.items() if key in costs and then.ms]
     return max(1.0, statistics.median_low(ratios)) if len(ratios) >= 5 else 1.0
 
 
-def _evidence(record: Record, cost: Cost, finding: dict[str, Any]) -> Iterator[str]:
-    row = cost.row
-    if finding["changed"]:
-        was = finding["previous_ms"]
+def _evidence(record: Record, finding: Finding) -> Iterator[str]:
+    cost, row, was = finding.cost, finding.cost.row, finding.previous_ms
+    if finding.changed:
         yield f"new this epoch; was {was:.{2 if was < 1 else 1}f}" if was else "new this epoch"
-    if finding["stands_out"]:
-        yield f"{finding['sibling_ratio']:.0f}x its siblings"
+    if finding.stands_out and finding.sibling_ratio:
+        yield f"{finding.sibling_ratio:.0f}x its siblings"
     if row.kind == "data" and record.workers is not None:
         yield f"num_workers={record.workers}"
     if row.kind == "comm":
         yield "waits for other ranks"
     if row.compiled:
         yield "compiled"
-    if cost.syncs >= 0.5 and row.kind != "transfer":
+    if row.kind == "sync" or (cost.syncs >= 0.5 and row.kind != "transfer"):
         yield "waits for the GPU"
     if cost.is_loader and cost.idle_ms is not None and cost.idle_ms < 0.8 * cost.ms:
         yield "partly hidden by GPU work"

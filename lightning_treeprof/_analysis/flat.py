@@ -7,7 +7,7 @@ from typing import Any
 from .. import _checks as check
 from .._options import SORT_KEYS
 from .._record.model import PHASES, Record, Row, Tree
-from .costs import row_names
+from .costs import row_name
 from .rows import ms, pick_tree
 
 GROUPS = ("name", "class", "shape", "stack", "thread")
@@ -72,12 +72,11 @@ def costliest_operators(tree: Tree) -> list[tuple[str, str, float, float]]:
 
     On a GPU, an operator's own time is that of the kernels that it launched itself.
     """
-    names = row_names(tree)
     owners: list[str] = []
     times: defaultdict[str, Counter[str]] = defaultdict(Counter)
     calls: Counter[str] = Counter()
     for index, row in enumerate(tree.rows):
-        owners.append(owners[row.parent] if row.op and row.parent >= 0 else names[index])
+        owners.append(owners[row.parent] if row.op and row.parent >= 0 else row_name(tree, index))
         if row.op:
             launcher = tree.rows[row.parent].op if row.op.kernel else None
             ns = (tree.self_cuda_ns[index] or 0) if tree.gpu_steps else row.self_ns

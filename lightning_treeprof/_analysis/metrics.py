@@ -1,59 +1,45 @@
-"""The headline figures of a record."""
+"""The figures of a record that every judgement starts from."""
 
-from .._record.model import GPU_BOUND, STEP_HOOKS, Record, Tree
-from .rows import module_tree
+from typing import get_args
 
-PARTS = ("data", "forward", "backward", "optimizer", "callbacks", "comm")
-_PART_OF_KIND = {
-    "data": "data",
-    "backward": "backward",
-    "optimizer": "optimizer",
-    "callback": "callbacks",
-    "comm": "comm",
-}
+from .._record.model import GPU_BOUND, Part, Record, Tree
+from .costs import CPU, CUDA, Costs, costs_of
+
+PARTS: tuple[Part, ...] = get_args(Part)
 
 
-def step_parts(record: Record, phase: str) -> dict[str, float]:
-    """Host ms per step in each broad part of a step. A part that was not seen is left out."""
-    steps = record.find(phase, "steps")
-    if steps is None:
-        return {}
-    parts: dict[str, float] = {}
-    owners: list[str | None] = []
-    for row in steps.rows:
-        part = owners[row.parent] if row.parent >= 0 else None
-        if row.kind == "hook" and row.name in STEP_HOOKS:
-            part = "forward"
-        elif record.stage == "loop" and part is None and row.name.startswith("next("):
-            part = "data"
-        owners.append(part := _PART_OF_KIND.get(row.kind, part))
-        if part is not None:
-            parts[part] = parts.get(part, 0.0) + steps.ms(row.self_ns)
-    # A plain loop has no step hook; its forward is known from the sampled steps.
-    if "forward" not in parts and (sampled := record.find(phase, "sampled")):
-        forward = [row.self_ns for row in sampled.rows if row.direction == "forward"]
-        parts.update({"forward": sampled.ms(sum(forward))} if forward else {})
-    return parts
+class Metrics:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.steps = steps = record.find(record.phase, "steps")
+        self.sampled = sampled = record.module_tree
+        gpu_ns = sampled.cuda_ns[0] if sampled else None
+        self.gpu_ms = sampled.ms(gpu_ns) if sampled and gpu_ns is not None else None
+        # The held steps' GPU time over the mean of the ordinary steps.
+        self.gpu_busy: float | None = None
+        if steps and steps.total_ns and self.gpu_ms is not None:
+            self.gpu_busy = min(1.0, self.gpu_ms / steps.step_ms)
+        self.is_gpu_bound = (self.gpu_busy or 0) > GPU_BOUND
+        self.clock = CUDA if self.is_gpu_bound else CPU
+
+    def costs(self, clock: str) -> Costs:
+        return costs_of(self.steps, self.sampled, clock)
+
+    def parts(self, phase: str) -> dict[str, float]:
+        """Host ms per step in each broad part of a step. A part that was not seen is left out."""
+        steps = self.record.find(phase, "steps")
+        if steps is None:
+            return {}
+        parts: dict[str, float] = {}
+        for row, part in zip(steps.rows, steps.parts, strict=True):
+            if part is not None:
+                parts[part] = parts.get(part, 0.0) + steps.ms(row.self_ns)
+        # A plain loop has no step hook; its forward is known from the sampled steps.
+        if "forward" not in parts and (sampled := self.record.find(phase, "sampled")):
+            forward = [row.self_ns for row in sampled.rows if row.direction == "forward"]
+            parts.update({"forward": sampled.ms(sum(forward))} if forward else {})
+        return parts
 
 
-def gpu_ms(tree: Tree | None) -> float | None:
-    total = tree.cuda_ns[0] if tree else None
-    return None if tree is None or total is None else tree.ms(total)
-
-
-def gpu_busy(record: Record) -> float | None:
-    """The held steps' GPU time over the mean of the ordinary steps."""
-    steps, busy = record.find(record.phase, "steps"), gpu_ms(module_tree(record))
-    if steps is None or busy is None or not steps.total_ns:
-        return None
-    return min(1.0, busy / steps.step_ms)
-
-
-def is_gpu_bound(record: Record) -> bool:
-    return (gpu_busy(record) or 0) > GPU_BOUND
-
-
-def samples_per_s(tree: Tree | None) -> float | None:
-    if tree is None or not tree.samples or not tree.total_ns:
-        return None
-    return tree.samples / tree.total_ns * 1e9
+def samples_per_s(tree: Tree) -> float | None:
+    return tree.samples / tree.total_ns * 1e9 if tree.samples and tree.total_ns else None

@@ -1,11 +1,12 @@
 """Several epochs of one rank as one record."""
 
-import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from .._record.model import Gpu, Path, Record, Row, Tree
+from msgspec import structs
+
+from .._record.model import Path, Record, Tree, is_additive
 
 
 def pooled(records: Sequence[Record]) -> Record:
@@ -15,38 +16,28 @@ def pooled(records: Sequence[Record]) -> Record:
     phase = next((record.phase for record in records if record.phase != "warmup"), last.phase)
     groups = ([t for record in records if (t := record.find(phase, name))] for name in ("steps", "sampled"))
     trees = tuple(_pooled_tree(group, last.epoch) for group in groups if group)
-    return dataclasses.replace(last, trees=trees, latest=None, earlier=())
+    return structs.replace(last, trees=trees, latest=None, earlier=())
 
 
 def _pooled_tree(trees: list[Tree], epoch: int) -> Tree:
-    found: dict[Path, dict[int, Row]] = {}
-    for number, tree in enumerate(trees):
-        for path, row in zip(tree.paths, tree.rows, strict=True):
-            found.setdefault(path, {})[number] = row
+    places: dict[Path, list[tuple[Tree, int]]] = {}
+    for tree in trees:
+        for index, path in enumerate(tree.paths):
+            places.setdefault(path, []).append((tree, index))
     steps = sum(tree.steps for tree in trees)
-    positions = {path: position for position, path in enumerate(found)}
-    timed = [number for number, tree in enumerate(trees) if tree.gpu_steps]
+    positions = {path: position for position, path in enumerate(places)}
+    step_std = _moments([(tree.steps, tree.total_ns, tree.rows[0].std_ns) for tree in trees], steps)[1]
     rows = []
-    for path, parts in found.items():
-        mean, std = _moments(trees, parts, range(len(trees)), lambda row: (row.self_ns, row.self_std_ns))
-        gpu = None
-        if any(row.gpu and row.gpu.self_ns is not None for row in parts.values()):
-            gpu_mean, gpu_std = _moments(trees, parts, timed, _gpu_times)
-            gpu = Gpu(round(gpu_mean * steps), self_std_ns=gpu_std)
-        first = next(iter(parts.values()))
-        rows.append(
-            first._replace(
-                parent=positions.get(path[:-1], -1),
-                calls=sum(row.calls for row in parts.values()),
-                self_ns=round(mean * steps),
-                self_std_ns=std,
-                std_ns=None,
-                gpu=gpu,
-            )
-        )
-    totals = {number: tree.rows[0]._replace(self_ns=tree.total_ns) for number, tree in enumerate(trees)}
-    _, step_std = _moments(trees, totals, range(len(trees)), lambda row: (row.self_ns, row.std_ns))
-    rows[0] = rows[0]._replace(std_ns=step_std)
+    for path, found in places.items():
+        same = [(tree.steps, tree.rows[index]) for tree, index in found]
+        mean, std = _moments([(count, row.self_ns, row.self_std_ns) for count, row in same], steps)
+        sums = {
+            "calls": sum(row.calls for _, row in same),
+            "self_ns": round(mean * steps),
+            "self_std_ns": std,
+        }
+        parent = positions.get(path[:-1], -1)
+        rows.append(structs.replace(same[0][1], parent=parent, std_ns=None if rows else step_std, **sums))
     names = set.intersection(*(set(tree.percentiles) for tree in trees))
     return Tree(
         trees[0].phase,
@@ -57,27 +48,40 @@ def _pooled_tree(trees: list[Tree], epoch: int) -> Tree:
         host_steps=sum(tree.host_steps for tree in trees),
         gpu_steps=sum(tree.gpu_steps for tree in trees),
         percentiles={name: round(statistics.fmean(t.percentiles[name] for t in trees)) for name in names},
+        columns=_pooled_columns(trees, list(places.values()), steps),
     )
 
 
-def _gpu_times(row: Row) -> tuple[int, int | None]:
-    return (row.gpu.self_ns or 0, row.gpu.self_std_ns) if row.gpu else (0, None)
+def _pooled_columns(
+    trees: list[Tree], places: list[list[tuple[Tree, int]]], steps: int
+) -> dict[str, tuple[int | None, ...]]:
+    """An additive column is averaged over the epochs that measured it. Any other keeps its last value."""
+    columns: dict[str, tuple[int | None, ...]] = {}
+    for name in sorted({name for tree in trees for name in tree.columns}, key=is_additive):
+        spread = name.removesuffix("_ns") + "_std_ns"
+        values = [
+            [
+                (t.steps, value, t.columns[spread][i] if spread in t.columns else None)
+                for t, i in found
+                if name in t.columns and (value := t.columns[name][i]) is not None
+            ]
+            for found in places
+        ]
+        if not is_additive(name):
+            columns[name] = tuple(found[-1][1] if found else None for found in values)
+            continue
+        measured = sum(tree.steps for tree in trees if name in tree.columns)
+        moments = [_moments(found, measured) if found else None for found in values]
+        columns[name] = tuple(None if pair is None else round(pair[0] * steps) for pair in moments)
+        if name.endswith("_ns"):
+            columns[spread] = tuple(None if pair is None else pair[1] for pair in moments)
+    return columns
 
 
-def _moments(
-    trees: list[Tree],
-    parts: dict[int, Row],
-    numbers: Sequence[int],
-    read: Callable[[Row], tuple[int, int | None]],
-) -> tuple[float, int | None]:
-    """The mean per step and its spread, within and between the epochs. A missing row took no time."""
-    steps = total = squares = 0.0
-    for number in numbers:
-        count = trees[number].steps
-        ns, std = read(parts[number]) if number in parts else (0, None)
-        steps += count
-        total += ns
-        squares += (count - 1) * (std or 0) ** 2 + ns * ns / count
+def _moments(epochs: list[tuple[int, int, int | None]], steps: int) -> tuple[float, int | None]:
+    """The mean per step and its spread, from each epoch's steps, sum and spread. Other steps took 0."""
+    total = sum(amount for _, amount, _ in epochs)
     if steps < 2:
         return total, None
+    squares = sum((count - 1) * (std or 0) ** 2 + amount * amount / count for count, amount, std in epochs)
     return total / steps, round(math.sqrt(max(0.0, squares - total * total / steps) / (steps - 1)))

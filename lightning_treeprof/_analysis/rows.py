@@ -1,68 +1,68 @@
 """A record's rows as plain dicts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._record.model import Counters, Record, Tree
+from .._record.model import Record, Tree, is_additive
 
 _COUNTERS = ("flops", "cpu_alloc_bytes", "cpu_free_bytes", "cuda_alloc_bytes", "cuda_free_bytes")
-_NO_COUNTERS = Counters(None, None, None, None, None)
+# Columns that only the analysis reads.
+_INTERNAL = ("idle_ns", "syncs", "self_cuda_std_ns")
 
 
 def all_rows(record: Record) -> list[dict[str, Any]]:
-    return [row for tree in record.trees for row in tree_rows(tree)]
+    """Every row has the same keys: the released ones, then those of any other column in the record."""
+    columns = [shown_columns(tree) for tree in record.trees]
+    absent = dict.fromkeys(name for shown in columns for name in shown)
+    return [row for pair in zip(record.trees, columns, strict=True) for row in _rows(*pair, absent)]
 
 
-def tree_rows(tree: Tree) -> Iterator[dict[str, Any]]:
-    counters = counter_columns(tree)
+def _rows(
+    tree: Tree, columns: dict[str, Sequence[float | None]], absent: dict[str, None]
+) -> Iterator[dict[str, Any]]:
     for index, row in enumerate(tree.rows):
-        gpu, op = row.gpu, row.op
-        cuda_ns, self_cuda_ns = tree.cuda_ns[index], tree.self_cuda_ns[index]
-        counted = {name: column[index] for name, column in counters.items()}
-        busy_ns = cuda_ns if tree.gpu_steps else tree.cpu_ns[index]
-        flops = counted["flops"]
-        yield {
+        op, path, cuda_ns = row.op, tree.paths[index], tree.cuda_ns[index]
+        values = absent | {name: column[index] for name, column in columns.items()}
+        flops, busy_ns = values.get("flops"), cuda_ns if tree.gpu_steps else tree.cpu_ns[index]
+        released = {
             "phase": tree.phase,
             "tree": tree.tree,
-            "path": tree.paths[index],
-            "kind": row.kind,
-            "module": row.module,
-            "class_name": row.class_name,
-            "source": row.source,
-            "direction": row.direction,
+            "path": path,
+            **{name: getattr(row, name) for name in ("kind", "module", "class_name", "source", "direction")},
             "steps": tree.steps,
             "calls": row.calls,
             "cpu_ms": tree.ms(tree.cpu_ns[index]),
             "self_cpu_ms": tree.ms(row.self_ns),
             "cuda_ms": None if cuda_ns is None else tree.ms(cuda_ns),
-            "self_cuda_ms": None if self_cuda_ns is None else tree.ms(self_cuda_ns),
+            "self_cuda_ms": values.get("self_cuda_ms"),
             "min_ms": ms(row.min_ns),
             "max_ms": ms(row.max_ns),
             "cpu_std_ms": ms(row.std_ns),
-            "cuda_std_ms": ms(gpu.std_ns) if gpu else None,
+            "cuda_std_ms": values.get("cuda_std_ms"),
             **{f"p{p}_ms": ms(tree.percentiles.get(f"p{p}")) if not index else None for p in (50, 95, 99)},
             "compiled": row.compiled,
-            "left_bytes": row.left_bytes,
+            "left_bytes": values.get("left_bytes"),
             "op": op and op.name,
-            "thread": op.thread if op else tree.paths[index][0] if tree.tree == "thread" else None,
+            "thread": op.thread if op else path[0] if tree.tree == "thread" else None,
             "shapes": op and op.shapes,
             "stack": op and op.stack,
-            **counted,
+            **{key: values.get(key) for name in _COUNTERS for key in (name, f"self_{name}")},
             "flops_per_s": flops * tree.steps / busy_ns * 1e9 if flops and busy_ns else None,
         }
+        yield released | {name: value for name, value in values.items() if name not in released}
 
 
-def counter_columns(tree: Tree) -> dict[str, list[float | None]]:
-    """Each counter per step, in total and for the row itself; None where it was not counted."""
-    columns: dict[str, list[float | None]] = {}
-    values = zip(*(row.counters or _NO_COUNTERS for row in tree.rows), strict=True)
-    for name, own in zip(_COUNTERS, values, strict=True):
-        if own[0] is None:
-            columns[name] = columns[f"self_{name}"] = [None] * len(own)
-        else:
-            columns[name] = [amount / tree.steps for amount in tree.add_up([amount or 0 for amount in own])]
-            columns[f"self_{name}"] = [(amount or 0) / tree.steps for amount in own]
-    return columns
+def shown_columns(tree: Tree) -> dict[str, Sequence[float | None]]:
+    """Columns as users see them: `self_X` gives `X` and `self_X` per step, and `_ns` becomes `_ms`."""
+    shown: dict[str, Sequence[float | None]] = {}
+    for name, values in tree.columns.items():
+        key, unit = (name[:-2] + "ms", 1e6) if name.endswith("_ns") else (name, 1)
+        if is_additive(name):
+            for title, amounts in ((key.removeprefix("self_"), tree.totals(name)), (key, values)):
+                shown[title] = [None if amount is None else amount / tree.steps / unit for amount in amounts]
+        elif name not in _INTERNAL:
+            shown[key] = values if key == name else list(map(ms, values))
+    return shown
 
 
 def ms(ns: int | None) -> float | None:
@@ -72,10 +72,4 @@ def ms(ns: int | None) -> float | None:
 def pick_tree(record: Record, phase: str | None = None, tree: str | None = None) -> Tree | None:
     """The tree asked for; by default the most detailed one of the main phase."""
     names = [tree] if tree else ["ops", "sampled", "steps"]
-    found = (record.find(phase or record.phase, name) for name in names)
-    return next(filter(None, found), None)
-
-
-def module_tree(record: Record) -> Tree | None:
-    """The main phase's sampled tree, or else the latest from an earlier epoch."""
-    return record.find(record.phase, "sampled") or record.latest
+    return next(filter(None, (record.find(phase or record.phase, name) for name in names)), None)

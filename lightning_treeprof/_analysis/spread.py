@@ -2,26 +2,29 @@
 
 import json
 import statistics
+import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._record.model import RankCost, Record, Spread, Straggler
-from .costs import CPU, CUDA, costs_of, ranked
-from .metrics import PARTS, step_parts
+from .analysis import analyse
+from .costs import CPU, CUDA, Cost
+from .metrics import PARTS
 
 MAX_SUMMARY_BYTES = 9_000
 _ROWS = 40
 _NAME_LENGTH = 120
 # Rows in which a rank may be waiting for the others, in a collective that has no row of its own.
 _MAY_WAIT = ("root", "hook", "backward", "optimizer")
-_NEVER_BLAMED = ("comm", "profiler", "gc", "compile")
+_NEVER_BLAMED = ("comm", "sync", "profiler", "gc", "compile")
 
 
 class Entry(NamedTuple):
+    key: int  # a checksum of the row's key, which may be long
     name: str
     may_wait: bool
     ms: float
-    doubt_ms: float
+    noise_ms: float
 
 
 class Summary(NamedTuple):
@@ -41,32 +44,26 @@ class Summary(NamedTuple):
 
 
 def summarize(record: Record) -> Summary:
-    steps = record.find(record.phase, "steps")
-    parts = {"step": steps.step_ms, **step_parts(record, record.phase)} if steps else {}
+    analysis = analyse(record)
+    parts = {"step": analysis.steps.step_ms, **analysis.parts(record.phase)} if analysis.steps else {}
     costs = {
-        clock: [cost for cost in ranked(costs_of(record, clock)) if cost.row.kind not in _NEVER_BLAMED]
+        clock: [cost for cost in analysis.costs(clock).values() if cost.row.kind not in _NEVER_BLAMED]
         for clock in (CPU, CUDA)
     }
     count = _ROWS
     while True:
-        rows = {
-            clock: [
-                Entry(
-                    cost.name[-_NAME_LENGTH:],
-                    cost.row.kind in _MAY_WAIT,
-                    round(cost.ms, 3),
-                    round(cost.surplus_ms + (3 * cost.error_ms if cost.tree.tree == "steps" else 0), 3),
-                )
-                for cost in found[:count]
-            ]
-            for clock, found in costs.items()
-            if found
-        }
+        rows = {clock: list(map(_entry, found[:count])) for clock, found in costs.items() if found}
         cut = {clock: round(found[count].ms, 3) for clock, found in costs.items() if len(found) > count}
         summary = Summary(record.rank, {name: round(ms, 4) for name, ms in parts.items()}, rows, cut)
         if len(summary.to_bytes()) <= MAX_SUMMARY_BYTES:
             return summary
         count //= 2
+
+
+def _entry(cost: Cost) -> Entry:
+    noise_ms = cost.surplus_ms + (3 * cost.error_ms if cost.tree.tree == "steps" else 0)
+    key, may_wait = zlib.crc32(ascii(cost.key).encode()), cost.row.kind in _MAY_WAIT
+    return Entry(key, cost.name[-_NAME_LENGTH:], may_wait, round(cost.ms, 3), round(noise_ms, 3))
 
 
 def spread_of(summaries: Iterable[Summary], world_size: int) -> Spread:
@@ -95,22 +92,22 @@ def _straggler(summaries: list[Summary]) -> Straggler | None:
     best, best_score = None, 0.0
     for clock in (CPU, CUDA):
         timed = [summary for summary in summaries if clock in summary.rows]
-        tables = [{entry.name: entry.ms for entry in summary.rows[clock]} for summary in timed]
-        tops: dict[str, tuple[Entry, Summary]] = {}
+        tables = [{entry.key: entry.ms for entry in summary.rows[clock]} for summary in timed]
+        tops: dict[int, tuple[Entry, Summary]] = {}
         for summary in timed:
             for entry in summary.rows[clock]:
-                if entry.ms >= notable_ms and (entry.name not in tops or entry.ms > tops[entry.name][0].ms):
-                    tops[entry.name] = entry, summary
-        for name, (entry, owner) in tops.items() if len(timed) > 1 else ():
+                if entry.ms >= notable_ms and (entry.key not in tops or entry.ms > tops[entry.key][0].ms):
+                    tops[entry.key] = entry, summary
+        for key, (entry, owner) in tops.items() if len(timed) > 1 else ():
             pairs = zip(tables, timed, strict=True)
             others_ms = statistics.median(
-                t.get(name, s.cut.get(clock, 0.0)) for t, s in pairs if s is not owner
+                t.get(key, s.cut.get(clock, 0.0)) for t, s in pairs if s is not owner
             )
-            excess_ms = entry.ms - entry.doubt_ms - others_ms
+            excess_ms = entry.ms - entry.noise_ms - others_ms
             score = excess_ms * (0.5 if entry.may_wait else 1)
             is_notable = excess_ms >= notable_ms and entry.ms >= 1.5 * others_ms
             if is_notable and score > best_score and not _waits_longest(owner, timed, excess_ms):
-                best, best_score = Straggler(owner.rank, name, clock, entry.ms, others_ms), score
+                best, best_score = Straggler(owner.rank, entry.name, clock, entry.ms, others_ms), score
     return best
 
 

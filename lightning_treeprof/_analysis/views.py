@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from .._record.model import STEP_HOOKS, Row, Tree
+from .._record.model import Row, Tree
 
 
 @dataclass(slots=True)
@@ -93,9 +93,9 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
         return holder
 
     keys: list[tuple[str, ...] | None] = []
-    for row in tree.rows:
+    for row, cuda_ns, left_bytes in zip(tree.rows, tree.self_cuda_ns, tree.column("left_bytes"), strict=True):
         key = above = keys[row.parent] if row.parent >= 0 else None
-        is_hook = row.kind == "hook" and row.name in STEP_HOOKS
+        is_hook = row.kind == "hook" and row.part == "forward"
         if row.module is not None:
             key = (row.module,)
         elif hook_is_root and (is_hook or row.kind == "backward"):
@@ -114,13 +114,13 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
             item.row = row
         backward = row.direction == "backward"
         _add_own(item.cpu, row.self_ns * per_step, backward)
-        if item.cuda and row.gpu and row.gpu.self_ns is not None:
-            _add_own(item.cuda, row.gpu.self_ns * per_step, backward)
+        if item.cuda and cuda_ns is not None:
+            _add_own(item.cuda, cuda_ns * per_step, backward)
             item.own_cuda_absent = False
         if is_own_row and not backward:
             item.calls += row.calls / tree.steps
-            if row.left_bytes is not None:
-                item.left_bytes = (item.left_bytes or 0) + row.left_bytes
+            if left_bytes is not None:
+                item.left_bytes = (item.left_bytes or 0) + left_bytes
     for holder, item in reversed(links):
         holder.cpu.add(item.cpu, own=False)
         if holder.cuda and item.cuda:

@@ -4,9 +4,10 @@ import sys
 from argparse import Namespace
 
 from .._analysis import compare as comparing
+from .._analysis.analysis import analyse
 from .._analysis.flat import flat
 from .._analysis.pool import pooled
-from .._analysis.rows import module_tree, pick_tree
+from .._analysis.rows import pick_tree
 from .._options import make_view
 from .._output import terminal
 from .._record import storage
@@ -16,20 +17,19 @@ from .._render.comparison import comparison_lines, signed, step_line
 from .._render.header import header_lines
 from .._render.lines import Line, number, plural, printable
 from .._render.text import report_lines
-from .runs import find_run
+from .runs import Run
 
 # A page with every rank of a large job would not open. It still shows the spread over all.
 _RANKS_IN_A_PAGE = 16
 
 
-def _records(path: str, arguments: Namespace, epoch: int | None) -> list[Record]:
-    rank = arguments.rank
-    run = find_run(path, arguments.stage, None if rank is None else rank.__eq__)
-    return run.select(epoch, rank)
+def _ranks(arguments: Namespace) -> range | None:
+    return None if arguments.rank is None else range(arguments.rank, arguments.rank + 1)
 
 
 def show(arguments: Namespace) -> int:
-    record = _records(arguments.run, arguments, arguments.epoch)[-1]
+    run = Run(arguments.run, arguments.stage)
+    record = run.select(arguments.epoch, _ranks(arguments), last=True, spread=True)[-1]
     stored = record.view
     view = make_view(
         stored.depth if arguments.depth is None else arguments.depth,
@@ -37,9 +37,9 @@ def show(arguments: Namespace) -> int:
         arguments.sort or stored.sort_by,
     )
     if arguments.flat or arguments.group_by:
-        lines = [*header_lines(record), Line(""), *_flat(record, view, arguments)]
+        lines = [*header_lines(analyse(record)), Line(""), *_flat(record, view, arguments)]
     elif arguments.focus is not None:
-        lines = [*header_lines(record), *_focused(record, view, arguments.focus)]
+        lines = [*header_lines(analyse(record)), *_focused(record, view, arguments.focus)]
     else:
         lines = report_lines(record, view)
     terminal.show(lines)
@@ -60,7 +60,7 @@ def _flat(record: Record, view: View, arguments: Namespace) -> list[Line]:
 
 
 def _focused(record: Record, view: View, focus: str) -> list[Line]:
-    sampled, ops = module_tree(record), record.find(record.phase, "ops")
+    sampled, ops = record.module_tree, record.find(record.phase, "ops")
     sections = [
         tables.modules_table(record, sampled, view, focus) if sampled else [],
         tables.ops_table(ops, view, focus) if ops else [],
@@ -72,28 +72,39 @@ def _focused(record: Record, view: View, focus: str) -> list[Line]:
     return [line for section in sections if section for line in (Line(""), *section)]
 
 
-def _sides(arguments: Namespace) -> tuple[Record, Record]:
+def _runs(arguments: Namespace) -> tuple[Run, Run]:
+    before = Run(arguments.before, arguments.stage)
+    return before, Run(arguments.after, arguments.stage) if arguments.after else before
+
+
+def _sides(runs: tuple[Run, Run], arguments: Namespace) -> list[Record]:
     epochs = (arguments.epoch if e is None else e for e in (arguments.before_epoch, arguments.after_epoch))
-    paths = arguments.before, arguments.after or arguments.before
-    before, after = (pooled(_records(path, arguments, e)) for path, e in zip(paths, epochs, strict=True))
-    return before, after
+    return [pooled(run.select(epoch, _ranks(arguments))) for run, epoch in zip(runs, epochs, strict=True)]
 
 
 def diff(arguments: Namespace) -> int:
     if arguments.after is None and arguments.before_epoch is None and arguments.after_epoch is None:
         arguments.before_epoch, arguments.after_epoch = -2, -1
-    terminal.show(comparison_lines(comparing.compare(*_sides(arguments)), arguments.limit))
+    terminal.show(comparison_lines(comparing.compare(*_sides(_runs(arguments), arguments)), arguments.limit))
     return 0
 
 
 def check(arguments: Namespace) -> int:
-    before, after = _sides(arguments)
+    runs = _runs(arguments)
+    damage = []
+    for name, run in zip(("BEFORE", "AFTER"), runs, strict=True):
+        run.archive.verify()
+        if skipped := run.archive.skipped:
+            where = "{}, line {}".format(*min(skipped))
+            note = f"This leaves out {plural(len(skipped), 'damaged record')} of {name}, from {where}."
+            damage.append(Line(printable(note), "yellow"))
+    before, after = _sides(runs, arguments)
     comparison = comparing.compare(before, after)
     comparing.refuse_unlike(before, after)
     limit = arguments.max_regression
     if comparing.regression(comparison) <= limit:
         verdict = f"PASS: the step is not slower by more than {100 * limit:g}%, allowing for noise."
-        lines = [Line(verdict, "green"), step_line(comparison)]
+        lines = [Line(verdict, "green"), *damage, step_line(comparison)]
         if (drift := comparing.drift(comparison)) > 1 + limit / 2:
             lines.append(
                 Line(f"Most rows are {drift - 1:.0%} slower alike; that is put down to the machine.")
@@ -104,23 +115,19 @@ def check(arguments: Namespace) -> int:
     if worst := comparing.culprit(comparison):
         figures = f"{number(worst.before_ms)} -> {number(worst.after_ms)} ms a step ({signed(worst.ms)})"
         lines.append(Line(f"Most of it is in {printable(worst.name)}: {figures}."))
-    terminal.show([*lines, *comparison_lines(comparison, 5)])
+    terminal.show([*lines, *damage, *comparison_lines(comparison, 5)])
     return 1
 
 
 def export(arguments: Namespace) -> int:
     name = arguments.format or (exports.format_of(arguments.output) if arguments.output else "json")
     most = _RANKS_IN_A_PAGE if name == "html" else sys.maxsize
-    if arguments.rank is not None or name in ("folded", "chrome"):
-        records = _records(arguments.run, arguments, arguments.epoch)
-    else:
-        run = find_run(arguments.run, arguments.stage, most.__gt__)
-        records = run.select(arguments.epoch, None)
-        if records[0].world_size > most:
-            print(
-                f"treeprof: the page has the trees of ranks 0 to {most - 1}; --rank picks another",
-                file=sys.stderr,
-            )
+    ranks = _ranks(arguments) or (None if name in ("folded", "chrome") else range(most))
+    run = Run(arguments.run, arguments.stage)
+    records = run.select(arguments.epoch, ranks, spread=name in ("html", "text"))
+    if name == "html" and arguments.rank is None and records[0].world_size > most:
+        note = f"the page has the trees of ranks 0 to {most - 1}; --rank picks another"
+        print(f"treeprof: {note}", file=sys.stderr)
     text = exports.export(records, name, clock=arguments.clock)
     if arguments.output in (None, "-"):
         sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))

@@ -3,56 +3,6 @@
 import re
 from typing import Any
 
-from .._analysis.costs import CPU, CUDA, costs_of, ranked
-from .._analysis.metrics import gpu_busy, samples_per_s, step_parts
-from .._record.model import STEP_PHASES, Record
-
-_MODULES_AN_EPOCH = 5
-_MODULE_TAGS = 12
-
-
-class Scalars:
-    """Keeps to the same few module tags for a whole run, so that the number of charts is bounded."""
-
-    def __init__(self) -> None:
-        self._module_tags: dict[tuple[str, str], str] = {}
-
-    def of(self, record: Record) -> dict[str, float]:
-        found: dict[str, float | None] = {"overhead_pct": record.overhead_pct}
-        for phase in STEP_PHASES:
-            if (steps := record.find(phase, "steps")) is not None:
-                found[f"{phase}/step_ms"] = steps.step_ms
-                found[f"{phase}/step_p95_ms"] = steps.percentiles["p95"] / 1e6
-                found[f"{phase}/samples_per_s"] = samples_per_s(steps)
-                # Under Lightning every callback is timed, so a step without any took no time in them.
-                parts = {"callbacks": 0.0} if record.stage != "loop" else {}
-                found.update({f"{phase}/{p}_ms": ms for p, ms in (parts | step_parts(record, phase)).items()})
-        busy = gpu_busy(record) if record.latest is None else None
-        found["gpu_busy_pct"] = None if busy is None else 100 * busy
-        found["gpu_peak_mb"] = None if record.peak_bytes is None else record.peak_bytes / 1e6
-        for cost in record.spread.costs if record.spread else ():
-            if cost.name in ("step", "data", "comm"):
-                for name in ("min", "median", "max"):
-                    found[f"ranks/{cost.name}_{name}_ms"] = getattr(cost, f"{name}_ms")
-        if record.spread and record.spread.straggler:
-            found["ranks/straggler"] = record.spread.straggler.rank
-        scalars = {f"treeprof/{name}": value for name, value in found.items() if value is not None}
-        return scalars | self._modules(record)
-
-    def _modules(self, record: Record) -> dict[str, float]:
-        sampled = record.find(record.phase, "sampled")
-        if sampled is None or record.phase == "warmup":
-            return {}
-        clock = CUDA if sampled.gpu_steps else CPU
-        costliest = [cost for cost in ranked(costs_of(record, clock)) if cost.row.module is not None]
-        tags = self._module_tags
-        for cost in costliest[:_MODULES_AN_EPOCH]:
-            name = re.sub(r"[^A-Za-z0-9_.-]", "_", cost.name)[-150:]
-            tag = f"treeprof_modules/{name}_{'cuda_' if clock == CUDA else ''}ms"
-            if len(tags) < _MODULE_TAGS and (clock, cost.name) not in tags:
-                tags[clock, cost.name] = f"{tag}_{len(tags)}" if tag in tags.values() else tag
-        return {tags[clock, cost.name]: cost.ms for cost in costliest if (clock, cost.name) in tags}
-
 
 def send(logger: Any, scalars: dict[str, float], stage: str, text: str, step: int) -> None:
     is_own = isinstance(logger, OwnTensorBoard)

@@ -1,12 +1,14 @@
 """Sends a run's records to its files and loggers. A failed output warns once, and the rest go on."""
 
 import dataclasses
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
 from .._analysis.history import History
+from .._analysis.scalars import Scalars
 from .._analysis.spread import Summary, spread_of, summarize
 from .._faults import Faults
 from .._record import storage
@@ -14,7 +16,7 @@ from .._record.model import Record
 from .._render.lines import plain
 from .._render.text import report_lines
 from .exchange import Exchange
-from .loggers import Scalars, send
+from .loggers import send
 
 # How long rank 0 goes on looking for late summaries while it trains, and waits for them at the end.
 _PATIENCE_S = 30.0
@@ -60,9 +62,11 @@ class Publisher:
         self._faults = faults
         self._loggers = loggers
         self._step_axis = step_axis
-        if folder is not None and not storage.is_url(folder):
-            folder = os.path.abspath(os.path.expanduser(folder))  # The script may change directory.
-        self._stem = folder and f"{folder.rstrip('/')}/{storage.file_stem(stage, filename, place.rank)}"
+        self._files = (
+            None
+            if folder is None
+            else storage.ReportFiles(storage.absolute(folder), stage, filename, place.rank)
+        )
         self._exchange = (
             None if place.store is None else Exchange(place.store, place.run_id, place.world_size)
         )
@@ -124,10 +128,7 @@ class Publisher:
         self._awaiting, self.waiting = None, False
         record = awaiting.record
         with self._faults.guard("comparing ranks"):
-            record = dataclasses.replace(
-                record, spread=spread_of(awaiting.summaries.values(), record.world_size)
-            )
-            record.memo.update(awaiting.record.memo)
+            record = replace(record, spread=spread_of(awaiting.summaries.values(), record.world_size))
         self._last = record
         self._write(record, awaiting.step)
 
@@ -140,18 +141,18 @@ class Publisher:
         return self._last
 
     def _append(self, record: Record) -> None:
-        if self._stem is not None:
-            with self._faults.guard(f"writing {self._stem}.jsonl"):
-                storage.append_record(f"{self._stem}.jsonl", record)
+        if self._files is not None:
+            with self._faults.guard(f"writing {self._files.records_path}"):
+                self._files.add_record(record)
 
     def _write(self, record: Record, step: int) -> None:
-        if self._stem is None:
+        if self._files is None:
             return
         self._append(record)
         text = ""
-        with self._faults.guard(f"writing {self._stem}.txt"):
+        with self._faults.guard(f"writing {self._files.text_path}"):
             text = plain(report_lines(record))
-            storage.write_text(f"{self._stem}.txt", f"{text}\n\n\n", append=True)
+            self._files.add_text(text)
         loggers = self._loggers() if self._rank == 0 else ()
         scalars = None
         for logger in loggers:

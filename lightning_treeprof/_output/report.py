@@ -4,11 +4,12 @@ import os
 from typing import Any
 
 from .. import _checks as check
-from .._analysis.findings import findings_of
+from .._analysis.analysis import analyse
 from .._analysis.flat import flat
 from .._analysis.rows import all_rows
 from .._options import AnyPath
 from .._record import storage
+from .._record.archive import load_records
 from .._record.model import Record
 from .._render import exports
 from .._render.header import title
@@ -65,7 +66,7 @@ class Report:
     @property
     def findings(self) -> list[dict[str, Any]]:
         """The rows that cost most by self time, costliest first, with their evidence."""
-        return findings_of(self._record)
+        return [finding.to_dict() for finding in analyse(self._record).findings]
 
     def rows(self) -> list[dict[str, Any]]:
         """Every row of every tree, parents before children, ready for a DataFrame."""
@@ -137,10 +138,11 @@ class Report:
 def load(path: AnyPath) -> list[Report]:
     """The reports in a report file, or anywhere below a folder; oldest first.
 
-    Of several records of one run, stage, epoch and rank, the newest is kept. A damaged or foreign file
-    raises `ReportError`; a torn last line is skipped with a warning.
+    Of several records of one run, stage, epoch and rank, the newest is kept. In a folder, damaged records
+    are skipped with a warning. A damaged file that is named raises `ReportError`, unless its last line is
+    only cut short.
     """
-    return [Report(record) for record in storage.load_records(_path(path))]
+    return [Report(record) for record in load_records(_path(path))]
 
 
 def _path(path: object) -> str:

@@ -1,112 +1,125 @@
 """One epoch of one rank, as it is stored. docs/format.md describes every field.
 
 Times are integer nanoseconds. Rows hold self times only, summed over their tree's steps; totals are
-derived, so the sums hold in any record. Named tuples are stored as arrays: add fields at the end,
-with defaults.
+derived, so the sums hold in any record. An `_Array` is stored by position: add fields at its end, with
+defaults.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+
+from msgspec import Meta, Struct
 
 STEP_PHASES = ("train", "val", "test", "predict")
 PHASES = (*STEP_PHASES, "warmup", "sanity", "probed", "between")
 MAIN_PHASE = {"fit": "train", "loop": "train", "validate": "val", "test": "test", "predict": "predict"}
-STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 
 MAX_DEPTH = 2_000
+MAX_ENTRIES = 1_000_000
 # Above this busy share, the GPU sets the pace and the host's waits are for it.
 GPU_BOUND = 0.8
 
+Kind = Literal[
+    "root", "data", "transfer", "hook", "backward", "optimizer", "callback", "module", "region", "op",
+    "compile", "comm", "sync", "gc", "recompute", "profiler", "overflow",
+]  # fmt: skip
+Part = Literal["data", "forward", "backward", "optimizer", "callbacks", "comm"]
+if TYPE_CHECKING:
+    _Kind, _Part = Kind, Part
+else:
+    _Kind = _Part = str  # A later release's values must load.
+
+_T = TypeVar("_T")
+Int = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Float = Annotated[float, Meta(ge=-1e24, le=1e24)]
+Many = Annotated[tuple[_T, ...], Meta(max_length=MAX_ENTRIES)]
 Path = tuple[str, ...]
+Key = tuple[str, ...]
+
+WHOLE_STEP: Key = ()
+# In place of a key's "step": a row's self time outside its modules, and the time that samples missed.
+SELF, UNSAMPLED = "self", "unsampled"
 
 
-class Gpu(NamedTuple):
-    self_ns: int | None
-    std_ns: int | None = None
-    self_std_ns: int | None = None
-    idle_ns: int = 0
-    syncs: int = 0
+class _Array(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    pass
 
 
-class Op(NamedTuple):
+class Op(_Array, frozen=True):
     name: str
     thread: str
     kernel: bool = False
     shapes: str | None = None
-    stack: tuple[str, ...] | None = None
+    stack: Many[str] | None = None
 
 
-class Counters(NamedTuple):
-    """What an operator window counted in a row itself. None: the option was off."""
-
-    flops: int | None
-    cpu_alloc: int | None
-    cpu_free: int | None
-    cuda_alloc: int | None
-    cuda_free: int | None
-
-
-class Row(NamedTuple):
-    parent: int  # an index of an earlier row, or -1
+class Row(_Array, frozen=True):
+    parent: Int  # an index of an earlier row, or -1
     name: str
-    kind: str
-    calls: int
-    self_ns: int
-    min_ns: int | None = None
-    max_ns: int | None = None
-    std_ns: int | None = None
-    self_std_ns: int | None = None
+    kind: _Kind
+    calls: Int
+    self_ns: Int
+    min_ns: Int | None = None
+    max_ns: Int | None = None
+    std_ns: Int | None = None
+    self_std_ns: Int | None = None
     direction: str | None = None
     module: str | None = None
     class_name: str | None = None
     source: str | None = None
     compiled: bool = False
-    left_bytes: int | None = None
-    gpu: Gpu | None = None
+    part: _Part | None = None  # set on the row that starts a part of the step
     op: Op | None = None
-    counters: Counters | None = None
 
 
-@dataclass(frozen=True)
-class Tree:
+class Tree(Struct, frozen=True, dict=True, omit_defaults=True):
     phase: str
     tree: str
-    steps: int
-    rows: tuple[Row, ...]
-    epoch: int = 0
-    host_steps: int = 0
-    gpu_steps: int = 0
-    samples: int | None = None
-    sync_idle_ns: int = 0
-    percentiles: dict[str, int] = field(default_factory=dict)
+    steps: Int
+    rows: Many[Row]
+    epoch: Int = 0
+    host_steps: Int = 0
+    gpu_steps: Int = 0
+    samples: Int | None = None
+    sync_idle_ns: Int = 0
+    percentiles: dict[str, Int] = {}
+    # What collectors measured, a value for each row. A name says how to read it: see `is_additive`.
+    columns: dict[str, Many[Int | None]] = {}
+
+    def __hash__(self) -> int:
+        return hash((self.phase, self.tree, self.epoch, self.total_ns))
 
     def ms(self, ns: float) -> float:
         """A sum over this tree's steps, as milliseconds per step."""
         return ns / self.steps / 1e6
 
-    def add_up(self, own: list[int]) -> list[int]:
-        """Turn each row's own amount, in place, into the total with its descendants."""
-        for index in range(len(own) - 1, -1, -1):
+    def column(self, name: str) -> Sequence[int | None]:
+        return self.columns.get(name) or (None,) * len(self.rows)
+
+    def totals(self, name: str) -> list[int | None]:
+        """An additive column with each row's descendants added; None where none of them has an amount."""
+        own = self.column(name)
+        totals = self._add_up([amount or 0 for amount in own])
+        return [total if total or mine is not None else None for total, mine in zip(totals, own, strict=True)]
+
+    def _add_up(self, amounts: list[int]) -> list[int]:
+        for index in range(len(amounts) - 1, -1, -1):
             if (parent := self.rows[index].parent) >= 0:
-                own[parent] += own[index]
-        return own
+                amounts[parent] += amounts[index]
+        return amounts
 
     @cached_property
     def cpu_ns(self) -> list[int]:
-        return self.add_up([row.self_ns for row in self.rows])
+        return self._add_up([row.self_ns for row in self.rows])
 
     @cached_property
-    def self_cuda_ns(self) -> list[int | None]:
-        return [row.gpu.self_ns if row.gpu else None for row in self.rows]
+    def self_cuda_ns(self) -> Sequence[int | None]:
+        return self.column("self_cuda_ns")
 
     @cached_property
-    def cuda_ns(self) -> list[int | None]:
-        if not self.gpu_steps:
-            return [None] * len(self.rows)
-        totals = self.add_up([ns or 0 for ns in self.self_cuda_ns])
-        pairs = zip(totals, self.self_cuda_ns, strict=True)
-        return [total if total or own is not None else None for total, own in pairs]
+    def cuda_ns(self) -> Sequence[int | None]:
+        return self.totals("self_cuda_ns") if self.gpu_steps else (None,) * len(self.rows)
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -114,6 +127,41 @@ class Tree:
         for row in self.rows:
             paths.append((*paths[row.parent], row.name) if row.parent >= 0 else (row.name,))
         return paths
+
+    def path(self, index: int) -> Path:
+        """One row's path, where making all of them would cost too much."""
+        names = []
+        while index >= 0:
+            names.append(self.rows[index].name)
+            index = self.rows[index].parent
+        return tuple(reversed(names))
+
+    @cached_property
+    def parts(self) -> list[Part | None]:
+        """Each row's part of the step: its own, or else its parent's."""
+        parts: list[Part | None] = []
+        for row in self.rows:
+            parts.append(row.part or (parts[row.parent] if row.parent >= 0 else None))
+        return parts
+
+    @cached_property
+    def keys(self) -> list[Key]:
+        """What matches each row across epochs, ranks and runs. A module has one key, whoever calls it.
+
+        A module's is `(pass, module)`, a row inside one adds its name, and any other is `("step", *names)`.
+        """
+        keys: list[Key] = []
+        for row in self.rows:
+            if row.module is not None:
+                keys.append(("recompute" if row.kind == "recompute" else str(row.direction), row.module))
+            elif row.parent < 0:
+                keys.append(("step",))
+            elif (above := keys[row.parent])[0] != "step":
+                keys.append((*above[:2], row.name))
+            else:
+                is_group = self.rows[row.parent].kind == "callback" and not self.rows[row.parent].calls
+                keys.append(("step", row.name) if is_group else (*above, row.name))
+        return keys
 
     @cached_property
     def total_ns(self) -> int:
@@ -124,118 +172,129 @@ class Tree:
         return self.ms(self.total_ns)
 
 
-@dataclass(frozen=True)
-class View:
+def is_additive(column: str) -> bool:
+    """Whether a column holds each row's own amount, summed over the steps, as `Row.self_ns` does."""
+    return column.startswith("self_") and not column.endswith("_std_ns")
+
+
+class View(Struct, frozen=True):
     """The display options of the run, so that a loaded report reads as it was printed."""
 
-    depth: int | None = None
-    min_pct: float = 1.0
+    depth: Int | None = None
+    min_pct: Float = 1.0
     sort_by: str = "total"
 
 
-class Earlier(NamedTuple):
+class Earlier(_Array, frozen=True):
     """A row's time per step in an earlier epoch."""
 
-    name: str
+    key: Key
     clock: str
-    epoch: int
-    steps: int
-    ms: float
-    std_ms: float | None
+    epoch: Int
+    steps: Int
+    ms: Float
+    std_ms: Float | None
 
 
-class SlowStep(NamedTuple):
+class SlowStep(_Array, frozen=True):
     phase: str
-    step: int
-    ns: int
+    step: Int
+    ns: Int
     row: str
-    excess_ns: int
+    excess_ns: Int
 
 
-class Compilation(NamedTuple):
+class Compilation(_Array, frozen=True):
     phase: str
-    step: int
-    ns: int
+    step: Int
+    ns: Int
     again: bool
 
 
-class RankCost(NamedTuple):
+class RankCost(_Array, frozen=True):
     name: str
-    min_ms: float
-    median_ms: float
-    max_ms: float
-    max_rank: int
+    min_ms: Float
+    median_ms: Float
+    max_ms: Float
+    max_rank: Int
 
 
-class Straggler(NamedTuple):
-    rank: int
+class Straggler(_Array, frozen=True):
+    rank: Int
     row: str
     clock: str
-    ms: float
-    others_ms: float
+    ms: Float
+    others_ms: Float
 
 
-@dataclass(frozen=True)
-class Spread:
-    ranks: int
-    missing: tuple[int, ...]
-    costs: tuple[RankCost, ...]
+class Spread(Struct, frozen=True):
+    ranks: Int
+    missing: Many[Int]
+    costs: Many[RankCost]
     straggler: Straggler | None
 
 
-class Span(NamedTuple):
-    name: int  # an index into Trace.names, as are category and track
-    category: int
-    track: int
-    start_ns: int
-    ns: int
-    flow: int  # links a launch to its kernel; 0 for neither
+class Span(_Array, frozen=True):
+    name: Int  # an index into Trace.names, as are category and track
+    category: Int
+    track: Int
+    start_ns: Int
+    ns: Int
+    flow: Int  # links a launch to its kernel; 0 for neither
 
 
-@dataclass(frozen=True)
-class Trace:
-    names: tuple[str, ...]
-    spans: tuple[Span, ...]
+class Trace(Struct, frozen=True):
+    names: Many[str]
+    spans: Many[Span]
 
 
-@dataclass(frozen=True)
-class Record:
+class Head(Struct, frozen=True):
+    """The fields that come first in a stored record, so that it can be found without decoding it."""
+
     stage: str
     run_id: str
-    epoch: int
-    rank: int
+    epoch: Int
+    rank: Int
     complete: bool
-    started: float
-    trees: tuple[Tree, ...]
-    world_size: int = 1
+    started: Float
+
+
+class Record(Head, frozen=True, dict=True, omit_defaults=True):
+    trees: Many[Tree]
+    world_size: Int = 1
     model: str | None = None
     device: str | None = None
-    overhead_ns: int | None = None
-    peak_bytes: int | None = None
-    workers: int | None = None
-    notes: tuple[str, ...] = ()
+    overhead_ns: Int | None = None
+    peak_bytes: Int | None = None
+    workers: Int | None = None
+    notes: Many[str] = ()
     view: View = View()
     latest: Tree | None = None
-    earlier: tuple[Earlier, ...] = ()
-    slow_steps: tuple[SlowStep, ...] = ()
-    compilations: tuple[Compilation, ...] = ()
+    earlier: Many[Earlier] = ()
+    slow_steps: Many[SlowStep] = ()
+    compilations: Many[Compilation] = ()
     spread: Spread | None = None
     trace: Trace | None = None
+    model_has_row: bool = False  # Otherwise the step hook stands for the model's own call.
+    latest_in: Int | None = None  # In a file only, in place of `latest`: the epoch whose record has it.
 
-    @cached_property
-    def memo(self) -> dict[str, Any]:
-        """Where analyses of this record keep their results. It is not stored."""
-        return {}
+    def __hash__(self) -> int:
+        return hash((self.run_id, self.stage, self.epoch, self.rank))
 
     def find(self, phase: str, tree: str) -> Tree | None:
         return next((t for t in self.trees if t.phase == phase and t.tree == tree), None)
 
-    @property
+    @cached_property
     def phase(self) -> str:
         """The phase that the stage is about, or warm-up while there is nothing else."""
         phase = MAIN_PHASE.get(self.stage, "train")
         present = {tree.phase for tree in self.trees if tree.tree != "thread"}
         return "warmup" if phase not in present and "warmup" in present else phase
+
+    @property
+    def module_tree(self) -> Tree | None:
+        """The main phase's sampled tree, or else the latest from an earlier epoch."""
+        return self.find(self.phase, "sampled") or self.latest
 
     @property
     def wall_ns(self) -> int:

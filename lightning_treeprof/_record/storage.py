@@ -1,154 +1,110 @@
-"""Report files: their names, appending to them, and reading them back, locally or through fsspec."""
+"""Report files: where they are, and adding to them. All of it goes through fsspec."""
 
-import json
 import os
 import re
-from collections.abc import Iterator
-from typing import IO, Any
+import time
+from typing import Any
 
-from .._faults import warn
-from .codec import PREFIX, ReportError, decode, encode
-from .model import Record
+from msgspec import structs
 
-MAX_LINE_BYTES = 128 * 2**20
+from .codec import encode
+from .model import Record, Tree
 
-_FILE_NAME = re.compile(r"(fit|validate|test|predict|loop)(-.*)?-rank(\d+)\.jsonl")
 # Written after a torn line, to tell it from damage once it is no longer the last.
-_TORN_MARK = {"treeprof": 1, "torn": True}
-_TORN_LINE = json.dumps(_TORN_MARK, separators=(",", ":"))
+TORN_MARK = b'{"treeprof":1,"torn":true}'
+
+_STEM = r"(fit|validate|test|predict|loop)(-[^/]*)?-rank\d+"
+_RECORDS = re.compile(rf"(.*/)?{_STEM}(\.parts/[^/]+)?\.jsonl", re.DOTALL)
+_PLAIN_NAME = re.compile(rf"((.*[/\\])?{_STEM})\.(jsonl|txt)", re.DOTALL)
 
 
-def file_stem(stage: str, filename: str | None, rank: int) -> str:
-    return "-".join(filter(None, (stage, filename, f"rank{rank}")))
+def is_local(path: str) -> bool:
+    return "://" not in path or path.startswith(("file://", "local://"))
 
 
-def is_url(path: str) -> bool:
-    return "://" in path
+def absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
-def _remote(path: str) -> tuple[Any, str]:
-    from fsspec.core import url_to_fs
+def locate(path: str) -> tuple[Any, str]:
+    """A path's filesystem, and its name there."""
+    import fsspec
 
-    filesystem, inner = url_to_fs(path)
-    return filesystem, inner
-
-
-def open_file(path: str, mode: str) -> IO[bytes]:
-    """Open in a binary mode, making the folder first when writing."""
-    if is_url(path):
-        filesystem, inner = _remote(path)
-        if "r" not in mode:
-            filesystem.makedirs(inner.rpartition("/")[0], exist_ok=True)
-        file: IO[bytes] = filesystem.open(inner, mode)
-        return file
-    if "r" not in mode:
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    return open(path, mode)
+    if "://" in path:
+        filesystem, name = fsspec.url_to_fs(path)
+        return filesystem, name
+    # To `url_to_fs`, a folder with `::` in its name would be a chain of URLs.
+    return fsspec.filesystem("file"), absolute(path).replace(os.sep, "/")
 
 
-def write_text(path: str, text: str, *, append: bool = False) -> None:
-    with open_file(path, "ab" if append else "wb") as file:
-        file.write(text.encode("utf-8", "backslashreplace"))
+def write_text(path: str, text: str) -> None:
+    _write(path, text.encode("utf-8", "backslashreplace"), "wb")
 
 
-def append_record(path: str, record: Record) -> None:
-    mend = "" if _ends_cleanly(path) else f"\n{_TORN_LINE}\n"
-    write_text(path, mend + encode(record) + "\n", append=True)
+def _write(path: str, data: bytes, mode: str) -> None:
+    filesystem, name = locate(path)
+    filesystem.makedirs(name.rpartition("/")[0] or "/", exist_ok=True)
+    with filesystem.open(name, mode) as file:
+        file.write(data)
+
+
+class ReportFiles:
+    """Where one rank of one run keeps its records and their text.
+
+    Local files are appended to. Other stores overwrite on append, or upload the whole file again, so
+    there each addition is a new file in the folder `<stem>.parts`.
+    """
+
+    def __init__(self, folder: str, stage: str, filename: str | None, rank: int) -> None:
+        stem = "-".join(filter(None, (stage, filename, f"rank{rank}")))
+        stem = f"{folder}{'' if folder.endswith('/') else '/'}{stem}"
+        self.records_path = f"{stem}.jsonl"
+        self.text_path = f"{stem}.txt" if is_local(folder) else f"{stem}.parts"
+        self._part = None if is_local(folder) else f"{stem}.parts/{time.time_ns()}-{os.urandom(3).hex()}"
+        self._parts_written = 0
+        # The sampled tree that was written last, and the epoch of the record that holds it.
+        self._stored: tuple[Tree | None, int] = None, 0
+
+    def add_record(self, record: Record) -> None:
+        tree, epoch = self._stored
+        if tree is not None and record.latest == tree and epoch < record.epoch:
+            record = structs.replace(record, latest=None, latest_in=epoch)
+        mark = b"" if self._part or _ends_cleanly(self.records_path) else b"\n%s\n" % TORN_MARK
+        self._add(self.records_path, ".jsonl", b"%s%s\n" % (mark, encode(record)))
+        if record.module_tree is not None:
+            self._stored = record.module_tree, record.epoch
+
+    def add_text(self, text: str) -> None:
+        """Add one report's text to the log, with blank lines after it."""
+        data = text.rstrip("\n").encode("utf-8", "backslashreplace")
+        self._add(self.text_path, ".txt", data + b"\n\n\n")
+
+    def _add(self, path: str, suffix: str, data: bytes) -> None:
+        if self._part is None:
+            _write(path, data, "ab")
+        else:
+            self._parts_written += 1
+            _write(f"{self._part}-{self._parts_written:08d}{suffix}", data, "wb")
 
 
 def _ends_cleanly(path: str) -> bool:
-    try:
-        with open_file(path, "rb") as file:
-            if not (size := file.seek(0, os.SEEK_END)):
-                return True
-            file.seek(size - 1)
-            return file.read(1) == b"\n"
-    except FileNotFoundError:
-        return True
+    filesystem, name = locate(path)
+    return not filesystem.isfile(name) or filesystem.cat_file(name, start=-1) in (b"", b"\n")
 
 
-def find_files(path: str) -> list[str]:
-    """The report file at `path`, or those anywhere below that folder."""
-    if is_url(path):
-        filesystem, inner = _remote(path)
-        exists, is_file = filesystem.exists(inner), filesystem.isfile(inner)
-        names = [filesystem.unstrip_protocol(name) for name in filesystem.find(inner)]
-    else:
-        path = os.path.expanduser(path)
-        exists, is_file = os.path.exists(path), not os.path.isdir(path)
-        names = [os.path.join(folder, name) for folder, _, files in os.walk(path) for name in files]
-    if not exists:
+def find_files(path: str) -> tuple[list[str], bool]:
+    """The files of records that `path` means, in the order written, and whether it is a folder of them."""
+    filesystem, name = locate(path)
+    filesystem.invalidate_cache()  # A running job adds files.
+    if filesystem.isdir(name):
+        root = name.rstrip("/")
+        names = sorted(filter(_RECORDS.fullmatch, filesystem.find(name)))
+        return [path.rstrip("/") + found.removeprefix(root) for found in names], True
+    plain = _PLAIN_NAME.fullmatch(path)
+    files = [f"{plain[1]}.jsonl" if plain else path] if filesystem.exists(name) else []
+    if plain and filesystem.isdir(locate(parts := f"{plain[1]}.parts")[1]):
+        whole = f"{plain[1]}.jsonl"
+        files = [whole] * filesystem.exists(locate(whole)[1]) + find_files(parts)[0]
+    if not files:
         raise FileNotFoundError(f"no such file or folder: {path!r}")
-    if is_file:
-        twin = path.removesuffix(".txt") + ".jsonl"
-        is_text_log = path.endswith(".txt") and _FILE_NAME.fullmatch(os.path.basename(twin))
-        return [twin if is_text_log else path]
-    return sorted(name for name in names if _FILE_NAME.fullmatch(os.path.basename(name)))
-
-
-def read_records(path: str) -> Iterator[Record]:
-    """Every record of one file, in the order written."""
-    torn: tuple[int, ReportError] | None = None
-    for number, line in _lines(path):
-        try:
-            data = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            if torn and _TORN_LINE.encode().startswith(line):
-                continue  # On a full disk the mark can be torn too.
-            cause = "nested too deeply" if isinstance(error, RecursionError) else str(error)
-            failure = ReportError(f"{path}, line {number}: not a line of JSON ({cause}): {line[:40]!r}")
-            if torn or not _looks_cut_short(line, error):
-                raise (torn[1] if torn else failure) from None
-            torn = number, failure
-            continue
-        if torn and data != _TORN_MARK:
-            raise torn[1]
-        if torn:
-            _skip_torn(path, torn[0])
-            torn = None
-        if data != _TORN_MARK:
-            try:
-                yield decode(data)
-            except ReportError as error:
-                raise ReportError(f"{path}, line {number}: {error}") from None
-    if torn:
-        _skip_torn(path, torn[0])
-
-
-def _looks_cut_short(line: bytes, error: Exception) -> bool:
-    is_whole = isinstance(error, RecursionError) or getattr(error, "msg", "") == "Extra data"
-    return not is_whole and PREFIX.encode().startswith(line[: len(PREFIX)])
-
-
-def _skip_torn(path: str, number: int) -> None:
-    warn(f"{path}, line {number}: skipped a torn record, which its run had not finished writing.")
-
-
-def _lines(path: str) -> Iterator[tuple[int, bytes]]:
-    with open_file(path, "rb") as file:
-        if file.read(2) in (b"\xff\xfe", b"\xfe\xff"):
-            raise ReportError(f"{path}, line 1: the file is UTF-16; save it as UTF-8")
-        file.seek(0)
-        number = 0
-        # fsspec's buffered files take no limit in readline.
-        while line := (file.readline() if is_url(path) else file.readline(MAX_LINE_BYTES + 1)):
-            number += 1
-            if len(line) > MAX_LINE_BYTES:
-                raise ReportError(f"{path}, line {number}: longer than the limit of {MAX_LINE_BYTES:,} bytes")
-            for part in line.removeprefix(b"\xef\xbb\xbf").split(b"\r"):
-                if part := part.strip():
-                    yield number, part
-
-
-def newest(records: Iterator[Record]) -> list[Record]:
-    """The last record of each run, stage, epoch and rank; oldest run first."""
-    kept: dict[tuple[str, str, int, int], Record] = {}
-    started: dict[str, float] = {}
-    for record in records:
-        kept[record.run_id, record.stage, record.epoch, record.rank] = record
-        started[record.run_id] = min(record.started, started.get(record.run_id, record.started))
-    return sorted(kept.values(), key=lambda r: (started[r.run_id], r.run_id, r.epoch, r.rank))
-
-
-def load_records(path: str) -> list[Record]:
-    return newest(record for file in find_files(path) for record in read_records(file))
+    return files, False

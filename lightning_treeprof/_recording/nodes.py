@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from .._record.model import MAX_DEPTH, Gpu, Row
+from .._record.format1 import Gpu, Row
+from .._record.model import MAX_DEPTH
 
 MAX_NAMED_ROWS = 2_000
 MAX_MODULE_ROWS = 200_000

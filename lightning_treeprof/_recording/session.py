@@ -1,16 +1,17 @@
 """One run: its steps and epochs, from which records come. The adapters drive it."""
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 from typing import Any, Protocol
 
 import torch
+from msgspec.structs import replace
 
 from .._faults import Faults
 from .._options import Options
+from .._record import format1
 from .._record.model import MAIN_PHASE, Record
 from .._windows import Capture, Ops
 from . import notes, patches, pauses
@@ -322,7 +323,7 @@ class Session:
         phase = MAIN_PHASE[self._stage]
         steps = sum(tree.steps for tree in trees if (tree.phase, tree.tree) == (phase, "steps"))
         trees += filter(None, [self.recorder.other_threads.tree(phase, steps, ledger.epoch)])
-        record = Record(
+        old = format1.Record(
             stage=self._stage,
             run_id=self._ranks.run_id,
             epoch=ledger.epoch,
@@ -341,7 +342,8 @@ class Session:
             compilations=tuple(ledger.compilations),
             trace=self._ops.trace,
         )
+        record = format1.migrate(old)
         general = notes.about(
             record, self._options, forced=self._sampler.forced, overflowed=self.timeline.shape.overflowed
         )
-        return dataclasses.replace(record, notes=(*self.notes, *self._gpu.notes, *self._ops.notes, *general))
+        return replace(record, notes=(*self.notes, *self._gpu.notes, *self._ops.notes, *general))

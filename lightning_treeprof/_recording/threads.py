@@ -2,7 +2,9 @@
 
 import threading
 
-from .._record.model import Tree
+from msgspec.structs import replace
+
+from .._record.format1 import Tree
 from .nodes import Label, Node, Shape
 from .sums.ledger import one_step_tree
 from .timeline import Cells, Clock, cell_of
@@ -60,7 +62,7 @@ class OtherThreads:
             if not self._cells:
                 return None
             _, *rows = one_step_tree(phase, "thread", self._shape.root, self._cells, epoch).rows
-        rows = [r._replace(parent=r.parent - 1, kind="root" if r.kind == "other" else r.kind) for r in rows]
+        rows = [replace(r, parent=r.parent - 1, kind="root" if r.kind == "other" else r.kind) for r in rows]
         return Tree(phase, "thread", max(1, steps), tuple(rows), epoch)
 
     def clear(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from .._analysis.analysis import analyse
 from .._analysis.views import Item, call_items, filtered, outermost
 from .._record.model import Record, Tree, View
 from .header import header_lines, remarks
@@ -23,7 +24,8 @@ def display_lines(
 ) -> list[Line]:
     if not record.trees:
         return report_lines(record)
-    lines = header_lines(record)
+    analysis = analyse(record)
+    lines = header_lines(analysis)
     trees = [tree for tree in record.trees if tree.phase == record.phase or tree.tree in ("ops", "thread")]
     if (sampled := record.find(record.phase, "sampled")) is None:
         trees += filter(None, [record.latest])
@@ -34,7 +36,7 @@ def display_lines(
         items = filtered(items if roots is None else outermost(items, roots), allow, block)
         if items:
             lines += [Line(""), *_tree_table(record, tree, items, view)]
-    notes = [line for remark in remarks(record) for line in wrapped(remark, "dim")]
+    notes = [line for remark in remarks(analysis) for line in wrapped(remark, "dim")]
     return [*lines, Line(""), *notes] if notes else lines
 
 
@@ -42,11 +44,9 @@ def _tree_table(record: Record, tree: Tree, items: list[Item], view: View) -> li
     on_gpu = bool(tree.gpu_steps)
     cpu_ms = tree.step_ms
     cuda_ms = tree.ms(tree.cuda_ns[0] or 0)
-    what = {"steps": "step", "sampled": "sampled step", "ops": "step", "thread": "step"}[tree.tree]
     title = {"ops": "Operators", "thread": "Other threads"}.get(tree.tree, phase_title(tree.phase))
-    title += f", {plural(tree.steps, what)}" + (
-        "" if tree.epoch == record.epoch else f" of epoch {tree.epoch}"
-    )
+    title += f", {plural(tree.steps, 'sampled step' if tree.tree == 'sampled' else 'step')}"
+    title += "" if tree.epoch == record.epoch else f" of epoch {tree.epoch}"
     totals = f"CPU {number(cpu_ms * tree.steps)} ms" + f", CUDA {number(cuda_ms * tree.steps)} ms" * on_gpu
     heading = ["ms: total, average a call, percent"]
     for name in ("self CPU", "CPU", "self CUDA", "CUDA")[: 4 if on_gpu else 2]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import _checks as check
-from .._analysis.findings import findings_of
+from .._analysis.analysis import analyse
 from .._analysis.flat import check_tree
 from .._analysis.rows import all_rows, pick_tree
 from .._record.model import Record
@@ -64,7 +64,7 @@ def _json(records: Sequence[Record]) -> str:
             "wall_s": record.wall_ns / 1e9,
             "overhead_pct": record.overhead_pct,
             "notes": record.notes,
-            "findings": findings_of(record),
+            "findings": [finding.to_dict() for finding in analyse(record).findings],
             "rows": all_rows(record),
         }
         for record in records
@@ -75,8 +75,10 @@ def _json(records: Sequence[Record]) -> str:
 def _csv(records: Sequence[Record]) -> str:
     rows = [{**_identity(record), **row} for record in records for row in all_rows(record)]
     output = io.StringIO()
-    writer = csv.writer(output)
-    writer.writerows([rows[0], *([_cell(value) for value in row.values()] for row in rows)] if rows else [])
+    writer = csv.DictWriter(output, dict.fromkeys(key for row in rows for key in row))
+    if rows:
+        writer.writeheader()
+    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
     return output.getvalue()
 
 
@@ -86,9 +88,8 @@ def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     # A spreadsheet would run these as formulas.
-    return (
-        "'" + value if value.startswith(("\t", "\r")) or value.lstrip().startswith(tuple("=+-@")) else value
-    )
+    is_formula = value.startswith(("\t", "\r")) or value.lstrip().startswith(tuple("=+-@"))
+    return "'" * is_formula + printable(value)
 
 
 def _folded(records: Sequence[Record], phase: str | None, name: str | None, clock: str) -> str:

@@ -34,7 +34,7 @@ def outline(
         roots = _fold_all(roots, on_gpu, view.min_pct * whole_ms / 100)
     least_ms = view.min_pct * whole_ms / 100
     drawn = _draw(roots, view, least_ms, on_gpu, tidy, show_self)
-    is_default = view.depth is None and view.min_pct == View.min_pct
+    is_default = view.depth is None and view.min_pct == View().min_pct
     while room and is_default and len(drawn) > room and 0 < least_ms < whole_ms:
         least_ms *= 1.4
         drawn = _draw(roots, view, least_ms, on_gpu, tidy, show_self)

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from .._analysis.findings import findings_of
-from .._analysis.metrics import step_parts
+from .._analysis.analysis import analyse
 from .._record.model import Record, Tree
 from .header import header_lines, remarks
 from .text import finding_title, spread_lines
@@ -35,21 +34,21 @@ def framed(record: Record) -> str:
 
 
 def _report(record: Record) -> dict[str, Any]:
-    steps = record.find(record.phase, "steps")
+    analysis = analyse(record)
     spread = spread_lines(record.spread) if record.spread else []
     return {
         "epoch": record.epoch,
         "rank": record.rank,
         "phase": record.phase,
-        "header": [line.text for line in header_lines(record)],
-        "remarks": list(remarks(record)),
+        "header": [line.text for line in header_lines(analysis)],
+        "remarks": list(remarks(analysis)),
         "spread": [line.text for line in spread],
-        "step": steps and steps.step_ms,
-        "parts": step_parts(record, record.phase),
+        "step": analysis.steps and analysis.steps.step_ms,
+        "parts": analysis.parts(record.phase),
         "findings": [
-            {key: finding[key] for key in ("ms", "pct", "evidence", "path", "tree", "clock")}
-            | {"title": finding_title(finding), "flagged": finding["stands_out"] or finding["changed"]}
-            for finding in findings_of(record)
+            {key: finding.to_dict()[key] for key in ("ms", "pct", "evidence", "path", "tree", "clock")}
+            | {"title": finding_title(finding), "flagged": finding.is_flagged}
+            for finding in analysis.findings
         ],
         "trees": [_tree(tree) for tree in (*record.trees, *filter(None, [record.latest]))],
     }

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .._analysis.analysis import Analysis
 from .._analysis.flat import costliest_operators
-from .._analysis.metrics import is_gpu_bound
-from .._analysis.rows import counter_columns
+from .._analysis.rows import shown_columns
 from .._analysis.views import Item, call_items, module_items, outermost
 from .._record.model import Record, Tree, View
 from .lines import ABSENT, Line, count, number, percent, plural, quantity, table
@@ -18,13 +18,13 @@ def phase_title(phase: str) -> str:
     return _TITLES.get(phase, phase.capitalize())
 
 
-def steps_table(record: Record, tree: Tree, view: View, room: int = 12) -> list[Line]:
+def steps_table(analysis: Analysis, tree: Tree, view: View, room: int = 12) -> list[Line]:
     title, unit = f"{phase_title(tree.phase)}, all {plural(tree.steps, 'step')}", "ms/step"
     if tree.phase == "between":
         title, unit = "Between batches", "ms"
     elif tree.tree == "thread":
         title = "Other threads, not in the sums"
-    elif tree.phase == record.phase and is_gpu_bound(record):
+    elif tree.phase == analysis.record.phase and analysis.is_gpu_bound:
         title += " (host; includes waiting for the GPU)"
     roots = call_items(tree)
     body = [
@@ -40,12 +40,12 @@ def _calls(item: Item, depth: int) -> str:
 
 
 def modules_table(record: Record, tree: Tree, view: View, focus: str | None = None) -> list[Line]:
-    roots = module_items(tree, record.model, hook_is_root=record.stage != "loop")
+    roots = module_items(tree, record.model, hook_is_root=not record.model_has_row)
     roots = roots if focus is None else outermost(roots, [focus])
     if not roots:
         return []
     on_gpu = bool(tree.gpu_steps)
-    has_memory = any(row.left_bytes is not None for row in tree.rows)
+    has_memory = any(amount is not None for amount in tree.columns.get("left_bytes", ()))
     whole_ms = sum(root.lead(on_gpu).total for root in roots)
     noun = "sampled step" if tree.phase == record.phase else f"sampled {tree.phase} step"
     title = f"Modules, {plural(tree.steps, noun)}"
@@ -71,11 +71,11 @@ def ops_table(tree: Tree, view: View, focus: str | None = None) -> list[Line]:
     roots = call_items(tree)
     roots = roots if focus is None else outermost(roots, [focus])
     whole_ms = sum(root.lead(on_gpu).total for root in roots)
-    counters = counter_columns(tree)
-    flops, allocated = counters["flops"], counters["cuda_alloc_bytes" if on_gpu else "cpu_alloc_bytes"]
+    columns = shown_columns(tree)
+    flops, allocated = columns.get("flops"), columns.get("cuda_alloc_bytes" if on_gpu else "cpu_alloc_bytes")
     heading = [f"Operators, {plural(tree.steps, f'{tree.phase} step')}", "CUDA" if on_gpu else "CPU", "%"]
     heading += ["CPU" if on_gpu else "self", "calls"]
-    heading += ["FLOP/s"] * (flops[0] is not None) + ["allocated"] * (allocated[0] is not None)
+    heading += ["FLOP/s"] * bool(flops) + ["allocated"] * bool(allocated)
     body = []
     for item, label, _, _ in outline(roots, view, whole_ms, on_gpu=on_gpu, room=14):
         total = item.lead(on_gpu).total
@@ -89,9 +89,10 @@ def ops_table(tree: Tree, view: View, focus: str | None = None) -> list[Line]:
             "" if op and op.kernel else number(item.cpu.total if on_gpu else item.cpu.own),
             count(item.calls),
         ]
-        if (done := flops[item.index]) is not None:
+        if flops:
+            done = flops[item.index]
             cells.append(quantity(done / total * 1e3, "") if done and total else "")
-        if allocated[0] is not None:
+        if allocated:
             cells.append(quantity(allocated[item.index]))
         body.append((cells, ""))
     return table(heading, body) if body else []

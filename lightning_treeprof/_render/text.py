@@ -2,10 +2,9 @@
 
 import textwrap
 from collections.abc import Iterator
-from typing import Any
 
-from .._analysis.findings import findings_of
-from .._analysis.rows import module_tree
+from .._analysis.analysis import analyse
+from .._analysis.findings import Finding
 from .._record.model import STEP_PHASES, Record, Spread, View
 from . import tables
 from .header import header_lines, remarks
@@ -25,13 +24,14 @@ def report_lines(record: Record, view: View | None = None) -> list[Line]:
 
 
 def _sections(record: Record, view: View) -> Iterator[list[Line]]:
-    yield header_lines(record)
-    yield _findings(findings_of(record))
+    analysis = analyse(record)
+    yield header_lines(analysis)
+    yield _findings(analysis.findings)
     if record.spread:
         yield spread_lines(record.spread)
-    if steps := record.find(record.phase, "steps"):
-        yield tables.steps_table(record, steps, view)
-    if sampled := module_tree(record):
+    if steps := analysis.steps:
+        yield tables.steps_table(analysis, steps, view)
+    if sampled := analysis.sampled:
         yield tables.modules_table(record, sampled, view)
     everything = view.min_pct == 0
     for tree in record.trees:
@@ -40,14 +40,14 @@ def _sections(record: Record, view: View) -> Iterator[list[Line]]:
             yield tables.ops_table(tree, view)
             yield tables.top_ops_table(tree)
         elif tree.tree == "thread":
-            yield tables.steps_table(record, tree, view)
+            yield tables.steps_table(analysis, tree, view)
         elif tree.phase == record.phase or not (everything or tree.phase in (*STEP_PHASES, "between")):
             continue
         elif tree.tree == "steps" and (everything or share_pct >= max(5, view.min_pct)):
-            yield tables.steps_table(record, tree, view, room=6)
+            yield tables.steps_table(analysis, tree, view, room=6)
         elif tree.tree == "sampled" and everything:
             yield tables.modules_table(record, tree, view)
-    yield [line for remark in remarks(record) for line in wrapped(remark, "dim")]
+    yield [line for remark in remarks(analysis) for line in wrapped(remark, "dim")]
 
 
 def wrapped(text: str, style: str = "") -> list[Line]:
@@ -55,29 +55,30 @@ def wrapped(text: str, style: str = "") -> list[Line]:
     return [Line(part, style) for part in parts]
 
 
-def finding_title(finding: dict[str, Any], room: int = WIDTH) -> str:
+def finding_title(finding: Finding, room: int = WIDTH) -> str:
     """The name, with as much of the class and source line as there is room for."""
-    source = finding["source"] and short_source(finding["source"])
-    about = list(filter(None, [None if finding["kind"] == "callback" else finding["class_name"], source]))
-    titles = (f"{finding['name']} ({', '.join(about[first:])})" for first in range(len(about)))
-    return next((title for title in titles if width(title) <= room), str(finding["name"]))
+    name, row = finding.cost.name, finding.cost.row
+    source = row.source and short_source(row.source)
+    about = list(filter(None, [None if row.kind == "callback" else row.class_name, source]))
+    titles = (f"{name} ({', '.join(about[first:])})" for first in range(len(about)))
+    return next((title for title in titles if width(title) <= room), name)
 
 
-def _findings(findings: list[dict[str, Any]]) -> list[Line]:
+def _findings(findings: list[Finding]) -> list[Line]:
     if not findings:
         return []
-    clock = "self CUDA time" if findings[0]["clock"] == "cuda" else "self time"
+    clock = "self CUDA time" if findings[0].clock == "cuda" else "self time"
     body = [
         (
-            [f"{rank} {finding_title(f, _TITLE_ROOM)}", number(f["ms"]), f"{f['pct']:.0f}"],
-            "yellow" * (f["stands_out"] or f["changed"]),
+            [f"{rank} {finding_title(f, _TITLE_ROOM)}", number(f.cost.ms), f"{f.pct:.0f}"],
+            "yellow" * f.is_flagged,
         )
         for rank, f in enumerate(findings, 1)
     ]
     heading, *rows = table([f"Look here ({clock})", "ms/step", "%"], body, room=_TITLE_ROOM + 16)
     lines = [heading]
     for line, finding in zip(rows, findings, strict=True):
-        evidence = list(finding["evidence"])  # The most telling comes first.
+        evidence = list(finding.evidence)
         while len(evidence) > 1 and width(line.text) + 2 + len("; ".join(evidence)) > WIDTH:
             evidence.pop()
         lines.append(Line(f"{line.text}  {'; '.join(evidence)}".rstrip(), line.style))
@@ -85,13 +86,12 @@ def _findings(findings: list[dict[str, Any]]) -> list[Line]:
 
 
 def spread_lines(spread: Spread) -> list[Line]:
-    body = [
-        ([c.name.replace("comm", "waiting for ranks"), *map(number, c[1:4]), str(c.max_rank)], "")
-        for c in spread.costs
-    ]
-    lines = table(
-        [f"Over {plural(spread.ranks, 'rank')}, ms/step", "min", "median", "max", "rank of max"], body
-    )
+    body = []
+    for cost in spread.costs:
+        figures = map(number, (cost.min_ms, cost.median_ms, cost.max_ms))
+        body.append(([cost.name.replace("comm", "waiting for ranks"), *figures, str(cost.max_rank)], ""))
+    heading = [f"Over {plural(spread.ranks, 'rank')}, ms/step", "min", "median", "max", "rank of max"]
+    lines = table(heading, body)
     if slow := spread.straggler:
         clock = " of GPU time" if slow.clock == "cuda" else ""
         lines += wrapped(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from ..._record.model import STEP_HOOKS
+from ..._record.format1 import _STEP_HOOKS as STEP_HOOKS
 from ..._recording.catalog import source_of, unwrap
 from ..._recording.nodes import BACKWARD_PASS, OPTIMIZER, Label
 from ..._recording.torch_private import is_compiled_function

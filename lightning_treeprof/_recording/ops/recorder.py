@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..._record.model import Trace, Tree
+from ..._record.format1 import Tree
+from ..._record.model import Trace
 from ..._windows import Ops
 from .. import torch_private
 from ..detail import Listener

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..._record.model import Counters, Gpu, Op, Row, Tree
+from msgspec.structs import replace
+
+from ..._record.format1 import Counters, Gpu, Row, Tree
+from ..._record.model import Op
 from ..._windows import Ops
 from ..nodes import Node, unique_name
 from ..sums.tally import Blend, Tally
@@ -80,7 +83,7 @@ class OpsTally:
                 places.get(caller, owner).memory[2 * on_gpu + (nbytes < 0)] += abs(nbytes)
 
     def _child(self, parent: _Place, fields: Any) -> _Place:
-        op = Op._make(fields)
+        op = Op(*fields)
         if op not in parent.children:
             self._rows += 1
             return parent.children.setdefault(op if self._rows <= _MAX_OP_ROWS else _OVERFLOW, _Place())
@@ -99,7 +102,7 @@ class OpsTally:
                 calls = sums[item].calls if item in sums else 0
                 low, high, _, _ = blend.of(item)[1]
                 row = item.row(parent, calls, place.self_ns, (low, high, None, None), gpu=gpu)
-                rows.append(row._replace(counters=self._counters(place)))
+                rows.append(replace(row, counters=self._counters(place)))
                 nodes = [node for node in item.children.values() if node in sums or node in self._owners]
                 below = [(node, "", self._owners.get(node) or _Place(), position) for node in nodes]
             else:
@@ -123,7 +126,7 @@ class OpsTally:
             return None
         cpu = place.memory[:2] if self._has_memory else [None, None]
         cuda = place.memory[2:] if self._has_memory and self._has_gpu else [None, None]
-        return Counters._make([place.flops if self._has_flops else None, *cpu, *cuda])
+        return Counters(*[place.flops if self._has_flops else None, *cpu, *cuda])
 
 
 def _time_outside_operators(events: Events) -> Iterator[tuple[int, int]]:

@@ -5,7 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..._record.model import STEP_PHASES, Compilation, Gpu, Row, SlowStep, Tree
+from msgspec.structs import replace
+
+from ..._record.format1 import Gpu, Row, Tree
+from ..._record.model import STEP_PHASES, Compilation, SlowStep
 from ..gpu.reading import Reading
 from ..nodes import Node
 from ..timeline import Cells
@@ -211,4 +214,4 @@ def one_step_tree(phase: str, tree: str, root: Node, cells: Cells, epoch: int) -
     tally = Tally()
     tally.add(cells)
     first, *rest = _exact_rows(root, tally)
-    return Tree(phase, tree, 1, (first._replace(name=phase), *rest), epoch, host_steps=1)
+    return Tree(phase, tree, 1, (replace(first, name=phase), *rest), epoch, host_steps=1)

@@ -1,0 +1,29 @@
+"""Everything that is concluded from one record. Renderers read this, and judge nothing themselves."""
+
+from functools import cached_property, lru_cache
+
+from .._record.model import Record
+from .findings import Finding, findings_of
+from .gpu_waits import GpuWaits, gpu_waits
+from .metrics import Metrics
+from .remarks import Remarks, remarks_of
+
+
+class Analysis(Metrics):
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return findings_of(self)
+
+    @cached_property
+    def gpu_waits(self) -> GpuWaits | None:
+        return gpu_waits(self)
+
+    @cached_property
+    def remarks(self) -> Remarks:
+        return remarks_of(self.record)
+
+
+@lru_cache(maxsize=1)
+def analyse(record: Record) -> Analysis:
+    """The outputs of one epoch ask in turn, and share the answer."""
+    return Analysis(record)

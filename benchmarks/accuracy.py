@@ -6,9 +6,10 @@ import time
 from collections import Counter
 from typing import Any
 
+from lightning_treeprof._collectors.ops import collector as ops
+
 import lightning_treeprof as tp
-from lightning_treeprof._recording import torch_private
-from lightning_treeprof._recording.ops import recorder as ops
+from lightning_treeprof import _torch_private as torch_private
 
 from . import kernels, workloads
 

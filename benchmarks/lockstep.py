@@ -6,14 +6,15 @@ from typing import Any
 
 import lightning as L
 from greenlet import getcurrent, greenlet
-
-from lightning_treeprof._recording import patches, session
-from lightning_treeprof._recording.switchboard import board
+from lightning_treeprof import _patches
+from lightning_treeprof._collectors.modules import watching
+from lightning_treeprof._events import log
+from lightning_treeprof._events.active import active
 
 from . import workloads
 
 
-class Lane(L.Callback):
+class Runner(L.Callback):
     """One Trainer, with a clock that stands still while it is another's turn."""
 
     def __init__(self, job: workloads.Job, steps: int, epochs: int, turn: int, profiler: Any = None) -> None:
@@ -37,18 +38,23 @@ class Lane(L.Callback):
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._ended_at.append(time.perf_counter())
-        # A sampled step has work in flight, which the other lanes would pay for.
-        if len(self._ended_at) % self._turn or board.watching:
+        # A sampled step has work in flight, which the other runners would pay for.
+        if len(self._ended_at) % self._turn or watching:
             return
         workloads.now(self.job)
         if len(self._ended_at) < self._turn_ends:
             return
-        start, recorders = time.perf_counter_ns(), list(board.running)
-        for recorder in recorders:
-            patches.uninstall(recorder)
+        start, logs = time.perf_counter_ns(), list(active.logs)
+        patches = [p for p in _patches.held() if logs and isinstance(p, _patches.Wrapped | _patches.Listed)]
+        for patch in patches:
+            patch.remove()
+        for running in logs:
+            active.remove(running)
         getcurrent().parent.switch(None)
-        for recorder in recorders:
-            patches.install(recorder, ())
+        for patch in patches:
+            patch.apply()
+        for running in logs:
+            active.add(running)
         self._parked_ns += time.perf_counter_ns() - start
         self.job.trainer.should_stop = self.stop
 
@@ -57,18 +63,18 @@ def race(
     job: workloads.Job, steps: int, epochs: int, profiler: Any, turn: int, ratio: int, seconds: float
 ) -> tuple[workloads.Fit, list[workloads.Fit]]:
     """The profiled fit and two plain ones. After a turn of either of those, it takes `ratio` turns."""
-    profiled = Lane(job, steps, epochs, turn, profiler)
-    plain = [Lane(job, steps, epochs + 1, turn) for _ in range(2)]
-    session.perf_counter_ns = profiled.ns
+    profiled = Runner(job, steps, epochs, turn, profiler)
+    plain = [Runner(job, steps, epochs + 1, turn) for _ in range(2)]
+    log.perf_counter_ns = profiled.ns
     deadline = time.monotonic() + seconds
-    for lane in itertools.cycle(plain):
-        lane.take_turns()
+    for runner in itertools.cycle(plain):
+        runner.take_turns()
         profiled.take_turns(ratio)
         profiled.stop = time.monotonic() > deadline and len(plain[1].job.starts) > 5
         if profiled.result:
             break
-    for lane in plain:
-        lane.stop = True
-        while not lane.result:
-            lane.take_turns()
-    return profiled.result, [lane.result for lane in plain]
+    for runner in plain:
+        runner.stop = True
+        while not runner.result:
+            runner.take_turns()
+    return profiled.result, [runner.result for runner in plain]

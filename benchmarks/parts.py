@@ -13,10 +13,11 @@ from typing import Any
 import lightning as L
 import torch
 from lightning.pytorch.profilers import SimpleProfiler
+from lightning_treeprof._events import log
+from lightning_treeprof._run.run import Run
 from torch import Tensor, nn
 
 import lightning_treeprof as tp
-from lightning_treeprof._recording import session
 
 from . import lockstep, workloads
 
@@ -49,19 +50,19 @@ def _added_to_a_step(callbacks: int) -> dict[str, Any]:
     job = workloads.make("empty")
     profilers = {"none": None, "control": None, "treeprof": tp.TreeProfiler(), "simple": SimpleProfiler()}
     # Turns are long, since putting the patches back after each empties Python's method caches.
-    lanes = {name: lockstep.Lane(job, 10_001, 1, 50, profiler) for name, profiler in profilers.items()}
-    for lane in lanes.values():
-        # The lane ends its turns from the model's hook, so that it is not a callback itself.
-        lane.callbacks = [L.Callback() for _ in range(callbacks)]
-        lane.job.on_train_batch_end = lane.on_train_batch_end
-    session.perf_counter_ns = lanes["treeprof"].ns
-    while running := [lane for lane in lanes.values() if not lane.result]:
-        for lane in random.sample(running, len(running)):
-            lane.take_turns()
-    # Means over 250 steps, since the profiler adds that many up at once.
+    runners = {name: lockstep.Runner(job, 10_001, 1, 50, profiler) for name, profiler in profilers.items()}
+    for runner in runners.values():
+        # The runner ends its turns from the model's hook, so that it is not a callback itself.
+        runner.callbacks = [L.Callback() for _ in range(callbacks)]
+        runner.job.on_train_batch_end = runner.on_train_batch_end
+    log.perf_counter_ns = runners["treeprof"].ns
+    while running := [lane for runner in runners.values() if not runner.result]:
+        for runner in random.sample(running, len(running)):
+            runner.take_turns()
+    # Means over 200 steps, since the profiler adds that many up at once.
     means = {
-        name: [1e6 * (end - start) / 250 for start, end in itertools.pairwise(lane.result.starts[::250])]
-        for name, lane in lanes.items()
+        name: [1e6 * (end - start) / 200 for start, end in itertools.pairwise(runner.result.starts[::200])]
+        for name, runner in runners.items()
     }
     base = means.pop("none")
     added = {name: [a - b for a, b in zip(times, base, strict=True)] for name, times in means.items()}
@@ -76,17 +77,22 @@ def many_modules(count: int) -> workloads.Job:
 
 def writing() -> dict[str, float]:
     """Closing an epoch of a 500-module model: both files and TensorBoard."""
-    close, times = session.Session.close_epoch, []
+    close, times = Run.epoch, []
 
-    def timed(running: session.Session, *, complete: bool) -> Any:
+    def timed(run: Run, **options: bool) -> Any:
         start = time.perf_counter()
-        record = close(running, complete=complete)
+        record = close(run, **options)
         times.append(1000 * (time.perf_counter() - start))
         return record
 
-    session.Session.close_epoch = timed
+    Run.epoch = timed
     workloads.fit(many_modules(500), 4, 30, tp.TreeProfiler(every_n_steps=2))
     return {"median_ms": statistics.median(times), "first_ms": times[0], "p90_ms": sorted(times)[27]}
+
+
+def _own_ms(report: tp.Report) -> float:
+    rows = (row for row in report.rows() if (row["kind"], row["tree"]) == ("profiler", "steps"))
+    return sum(row["cpu_ms"] * row["steps"] for row in rows)
 
 
 def scaling() -> dict[str, float]:
@@ -95,15 +101,10 @@ def scaling() -> dict[str, float]:
     for count in (1_000, 3_000, 10_000):
         job = many_modules(count)
         gc.freeze()
-        reports = workloads.fit(job, 2, 4, tp.TreeProfiler(every_n_steps=1)).reports[2:]
-        for name, phase in (("sample", "train"), ("writing", "between")):
-            own = [
-                r
-                for x in reports
-                for r in x.rows()
-                if (r["kind"], r["phase"], r["tree"]) == ("profiler", phase, "steps")
-            ]
-            result[f"{name}_us_at_{count}"] = 1000 * min(row["cpu_ms"] for row in own) / count
+        short, long = (workloads.fit(job, n, 4, tp.TreeProfiler(every_n_steps=1)).reports[2:] for n in (1, 3))
+        one, three = (min(map(_own_ms, reports)) for reports in (short, long))
+        result[f"sample_us_at_{count}"] = 1000 * (three - one) / 2 / count
+        result[f"writing_us_at_{count}"] = 1000 * (one - (three - one) / 2) / count
     return result
 
 

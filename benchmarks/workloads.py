@@ -16,13 +16,13 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning_treeprof._collectors.modules import watching
 from torch import Tensor, nn
 
 import lightning_treeprof as tp
-from lightning_treeprof._recording.switchboard import board
 
-GPU_WORKLOADS = ("small-gpu", "resnet50", "gpt2", "gpt2-compiled")
-CPU_WORKLOADS = ("small-cpu", "empty")
+GPU_WORKLOADS = ("small-gpu", "efficientnet", "resnet50", "gpt2", "gpt2-compiled")
+CPU_WORKLOADS = ("small-cpu", "deep-cpu", "empty")
 
 
 class Block(nn.Module):
@@ -72,7 +72,7 @@ class Job(L.LightningModule):
         self.ended = now(self)
 
     def note_step(self) -> None:
-        if board.watching:
+        if watching:
             self.sampled.append(len(self.starts))
         self.starts.append(self.clock())
 
@@ -102,6 +102,8 @@ def import_libraries(names: set[str]) -> None:
     """What these workloads need, once for all the processes that will be forked."""
     if "resnet50" in names:
         importlib.import_module("torchvision")
+    if "efficientnet" in names:
+        importlib.import_module("timm")
     if names & {"gpt2", "gpt2-compiled"}:
         importlib.import_module("transformers.models.gpt2.modeling_gpt2")
 
@@ -116,6 +118,18 @@ def make(name: str) -> Job:
         return Job(transformer(64, 4), _next_token_loss, torch.randint(256, (8, 49)))
     if name == "small-gpu":
         return Job(transformer(128, 8), _next_token_loss, torch.randint(256, (8, 65), device="cuda"))
+    if name == "deep-cpu":
+        return Job(transformer(8, 33), _next_token_loss, torch.randint(256, (1, 5)))
+    if name == "efficientnet":
+        import timm
+
+        images, labels = (
+            torch.randn(16, 3, 224, 224, device="cuda"),
+            torch.randint(1000, (16,), device="cuda"),
+        )
+        return Job(
+            timm.create_model("efficientnet_b0"), lambda net, x: F.cross_entropy(net(x), labels), images
+        )
     if name == "resnet50":
         import torchvision
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from lightning_treeprof._recording import torch_private
-from lightning_treeprof._recording.switchboard import board
+from lightning_treeprof import _patches
+from lightning_treeprof import _torch_private as torch_private
+from lightning_treeprof._collectors import modules
+from lightning_treeprof._events.active import active
 
 os.environ["TREEPROF_STRICT"] = "1"
 os.environ.pop("TREEPROF", None)
@@ -31,13 +33,14 @@ def pytest_collection_finish():
 
 
 def installed():
-    ours = [c for c in (*gc.callbacks, *torch_private.compile_callbacks()[0]) if "treeprof" in c.__module__]
     return (
         torch.nn.Module.__call__,
         torch.autograd._engine_run_backward,
-        ours,
+        [c for c in gc.callbacks if "hypothesis" not in getattr(c, "__module__", "")],
+        list(torch_private.compile_callbacks()[0]),
+        _patches.held(),
         torch.autograd.profiler.record_function.__enter__,
-        (board.on, board.watching, list(board.running), board.open_ranges),
+        (active.on, list(modules.watching), list(active.logs), active.open_ranges),
         sys.getprofile(),
         "treeprof" in getattr(signal.getsignal(signal.SIGTERM), "__module__", ""),
         torch_private.profiler_is_running(),
@@ -65,12 +68,12 @@ def clock(monkeypatch):
     """Profilers made in the test read this clock, and planted delays move it without waiting."""
     import jobs
 
-    from lightning_treeprof._recording import session
-    from lightning_treeprof._recording.sums import overhead
+    from lightning_treeprof._events import log
+    from lightning_treeprof._run import overhead
 
     fake = jobs.FakeClock()
-    monkeypatch.setattr(session, "perf_counter_ns", fake)
-    monkeypatch.setattr(overhead, "_cost_of_a_call", lambda: 0)
+    monkeypatch.setattr(log, "perf_counter_ns", fake)
+    monkeypatch.setattr(overhead, "cost_of_a_call", lambda: 0)
     monkeypatch.setattr(jobs, "wait", fake.wait)
     return fake
 
@@ -80,13 +83,13 @@ def trace(monkeypatch):
     """The NVTX and CUDA profiler calls, in order, as if under Nsight on a GPU."""
     import jobs
 
-    from lightning_treeprof._recording.nsight import nvtx, tools
+    from lightning_treeprof._collectors import nsight, ranges
 
     calls = jobs.Trace()
-    monkeypatch.setattr(nvtx, "_backend", lambda: (calls.push, calls.pop))
-    monkeypatch.setattr(tools, "why_unserved", lambda: None)
-    monkeypatch.setattr(tools, "start_capture", lambda: calls.note("start"))
-    monkeypatch.setattr(tools, "stop_capture", lambda: calls.note("stop"))
+    monkeypatch.setattr(ranges, "_backend", lambda: (calls.push, calls.pop))
+    monkeypatch.setattr(nsight, "why_unserved", lambda: None)
+    monkeypatch.setattr(nsight, "start_capture", lambda: calls.note("start"))
+    monkeypatch.setattr(nsight, "stop_capture", lambda: calls.note("stop"))
     yield calls
     assert not calls.open, "unbalanced NVTX ranges"
     switches = [call for call in calls.calls if call in ("start", "stop")]

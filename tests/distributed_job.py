@@ -39,7 +39,7 @@ class Job(jobs.Job):
     def on_train_end(self):
         torch.save((self.seen, self.state_dict()), f"seen{self.global_rank}.pt")
         if self.is_faulty("silence"):
-            self.trainer.profiler._run._publisher._exchange = None
+            self.trainer.profiler._actions.loops.run.publisher._exchange = None
 
 
 def plain_loop():

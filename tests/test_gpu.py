@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lightning_treeprof as tp
+from lightning_treeprof import _torch_private as torch_private
 from lightning_treeprof._cli.launch import _bundled_nsys
-from lightning_treeprof._recording import torch_private
 
 pytestmark = pytest.mark.gpu
 ON_GPU = {"accelerator": "cuda", "devices": 1}
@@ -159,7 +159,7 @@ def test_a_graph_that_spans_cpu_and_gpu_keeps_nvtx_balanced(monkeypatch):
         depth[threading.get_ident()] = depth.get(threading.get_ident(), 0) + by
 
     monkeypatch.setattr(
-        "lightning_treeprof._recording.nsight.nvtx._backend", lambda: (lambda *_: move(1), lambda: move(-1))
+        "lightning_treeprof._collectors.ranges._backend", lambda: (lambda *_: move(1), lambda: move(-1))
     )
     model = nn.ModuleList([jobs.Block(), jobs.Block().cuda()])
     with tp.profile(model, use_cuda=True, nvtx=True) as prof:

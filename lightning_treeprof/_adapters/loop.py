@@ -117,7 +117,9 @@ class profile:
             model_has_row=True,
             devices=partial(_locate, self._model, self._use_cuda),
             outputs=Outputs(None if dirpath is None else os.fspath(dirpath)),
-            notes=["use_cuda=True, but there is no CUDA device, so GPU times are absent."] if lacks_cuda else [],
+            notes=["use_cuda=True, but there is no CUDA device, so GPU times are absent."]
+            if lacks_cuda
+            else [],
             handles_sigterm=False,
         )
 

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from .._events.active import RunLog, active, mark
 from .._events.labels import OPTIMIZER
 from .._events.log import EventLog
-from .._patches import Function, Entry, Wrapped
+from .._patches import Entry, Function, Wrapped
 from .._run.run import Run
 from .._torch_private import OPTIMIZER_SCOPE, never_compiled
 

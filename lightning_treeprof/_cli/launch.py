@@ -13,7 +13,7 @@ from argparse import Namespace
 from importlib import metadata
 from typing import Any
 
-from .._options import make_options
+from .._options import Options
 from .._windows import Capture, Ops
 from .inject import VARIABLE
 
@@ -89,7 +89,7 @@ def _prepare(arguments: Namespace, **more: Any) -> tuple[list[str], dict[str, st
         )
     names = ("dirpath", "max_overhead", "every_n_steps")
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None} | more
-    make_options(**options)
+    Options(**options)
     return command, {**os.environ, VARIABLE: json.dumps(options, default=dataclasses.asdict)}
 
 

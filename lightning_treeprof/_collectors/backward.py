@@ -33,7 +33,12 @@ class BackwardCollector(Collector):
         self._origins = graph.Origins()
         # Whether a graph was too long to walk to its end; and whether that graph was kept, to grow.
         self._was_cut = self._may_grow = False
-        hold(context.undo, Entry(_collectors, context.log, self), _ENGINE, *[_BUFFER_BROADCAST] * context.distributed)
+        hold(
+            context.undo,
+            Entry(_collectors, context.log, self),
+            _ENGINE,
+            *[_BUFFER_BROADCAST] * context.distributed,
+        )
 
     def observe(self, step: Step) -> Observer:
         self._origins = graph.Origins()
@@ -160,7 +165,9 @@ class _Pass:
 
 
 @never_compiled
-def _begin(outputs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], None] | None:
+def _begin(
+    outputs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[[], None] | None:
     """Returns what to call after the pass."""
     if (collector := _collectors.get(active.here())) is None:
         if torch_private.in_backward():
@@ -173,7 +180,7 @@ def _begin(outputs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     except Exception as error:
         collector.context.log.fail(error)
         return None
-    return hooks and hooks.end
+    return hooks.end if hooks else None
 
 
 def _wrap_engine(run_engine: Function) -> Function:

@@ -64,7 +64,9 @@ class Catalog:
 
     def known(self, module: nn.Module) -> Entry | None:
         entry = self._entries.get(id(module))
-        return entry if entry and entry.module() is module and entry.call_style == call_style(module) else None
+        return (
+            entry if entry and entry.module() is module and entry.call_style == call_style(module) else None
+        )
 
     def find(self, module: nn.Module) -> Entry:
         """For a module that is not `known`."""

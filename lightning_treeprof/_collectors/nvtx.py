@@ -41,7 +41,9 @@ class NvtxCollector(WindowCollector):
 
     def report(self, draft: Draft) -> None:
         if self.context.options.nvtx and torch.cuda.is_initialized():
-            draft.notes.append("GPU time is not sampled while nvtx=True, so that the trace shows only the job.")
+            draft.notes.append(
+                "GPU time is not sampled while nvtx=True, so that the trace shows only the job."
+            )
 
 
 class _StepRanges(Observer):

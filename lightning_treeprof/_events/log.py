@@ -183,8 +183,9 @@ class EventLog:
         events: list[Any] = []
         while chunk is not None and chunk is not until:
             # The link is read first: a chunk that has one takes no more events.
-            chunk, part = chunk.next, chunk.events
-            events += part
+            following = chunk.next
+            events += chunk.events
+            chunk = following
         reducer = reducer.copy()
         reducer.add(events, self.pauses.finished())
         return reducer

@@ -3,6 +3,8 @@
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from .._record.model import STEP_PHASES, Row, SlowStep, Tree
 from .call_tree import RECOMPUTE, Node
 from .stats import Stats, Timings, Variation, WeightedStats
@@ -44,7 +46,11 @@ def exact_rows(root: Node, stats: Stats) -> tuple[Row, ...]:
     weighted, sums = WeightedStats([(stats, 1)]), stats.rows
     return tuple(
         make_row(
-            node, parent, sums[node].calls, sum(sums[n].self_ns for n in (node, *hidden)), weighted.of(node)[1]
+            node,
+            parent,
+            sums[node].calls,
+            sum(sums[n].self_ns for n in (node, *hidden)),
+            weighted.of(node)[1],
         )
         for node, parent, hidden in _walk(root, sums)
     )
@@ -55,7 +61,7 @@ def rows_of_timings(root: Node, timings: Timings, name: str) -> tuple[Row, ...]:
     stats = Stats()
     stats.add(timings)
     first, *rest = exact_rows(root, stats)
-    return first._replace(name=name), *rest
+    return replace(first, name=name), *rest
 
 
 def steps_tree(root: Node, name: str, phase: Phase, epoch: int) -> Tree:

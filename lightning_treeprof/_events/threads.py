@@ -2,6 +2,8 @@
 
 import threading
 
+from msgspec.structs import replace
+
 from .._record.model import MAX_DEPTH, Tree
 from .call_tree import CallTree
 from .labels import Label
@@ -59,7 +61,9 @@ class OtherThreads:
         if not timings:
             return None
         rows = rows_of_timings(self._tree.root, timings, "")[1:]
-        return Tree(phase, "thread", max(1, steps), tuple(r._replace(parent=r.parent - 1) for r in rows), epoch)
+        return Tree(
+            phase, "thread", max(1, steps), tuple(replace(r, parent=r.parent - 1) for r in rows), epoch
+        )
 
     def clear(self) -> None:
         self._timings = {}

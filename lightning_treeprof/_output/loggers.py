@@ -74,8 +74,9 @@ class OwnTensorBoard:
         with tempfile.TemporaryDirectory() as scratch:
             with self._open(scratch) as writer:
                 _write(writer, scalars, stage, text, step)
+            filesystem, folder = storage.locate(self._folder)
             for name in os.listdir(scratch):
-                storage.upload(os.path.join(scratch, name), f"{self._folder.rstrip('/')}/{name}")
+                filesystem.put_file(os.path.join(scratch, name), f"{folder.rstrip('/')}/{name}")
 
     def close(self) -> None:
         if self._writer is not None:

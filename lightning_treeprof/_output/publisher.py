@@ -53,7 +53,13 @@ class _Awaiting:
 
 class Publisher:
     def __init__(
-        self, stage: str, ranks: Ranks, outputs: Outputs, filename: str | None, faults: Faults, undo: ExitStack
+        self,
+        stage: str,
+        ranks: Ranks,
+        outputs: Outputs,
+        filename: str | None,
+        faults: Faults,
+        undo: ExitStack,
     ) -> None:
         self.folder = outputs.folder and storage.absolute(outputs.folder)
         self.last: Record | None = None
@@ -171,7 +177,9 @@ class Publisher:
     def _write(self, record: Record, step: int) -> None:
         if (files := self._store(record)) is None or self._writer is None:
             return
-        loggers = () if self._rank else self._outputs.loggers() if self._outputs.loggers else self._own_loggers
+        loggers = (
+            () if self._rank else self._outputs.loggers() if self._outputs.loggers else self._own_loggers
+        )
         scalars = cache(lambda: self._scalars.of(record))
         tasks: list[tuple[str, TextTask | None]] = []
         for logger in loggers:

@@ -53,7 +53,9 @@ class Run:
         self._undo = ExitStack()
         with ExitStack() as on_failure:
             on_failure.callback(self._undo.close)
-            self.publisher = Publisher(job.stage, job.ranks, job.outputs, options.filename, faults, self._undo)
+            self.publisher = Publisher(
+                job.stage, job.ranks, job.outputs, options.filename, faults, self._undo
+            )
             self.log = log = RunLog(faults)
             self._install()
             on_failure.pop_all()
@@ -149,7 +151,10 @@ class Run:
         usual_ns = self._sampler.usual_step_ns
         if step.counted:
             self._batches[step.loop] += 1
-            compiled, self._compilations = log.pauses.compilations != self._compilations, log.pauses.compilations
+            compiled, self._compilations = (
+                log.pauses.compilations != self._compilations,
+                log.pauses.compilations,
+            )
             typical = not (compiled or (step.observed and step.is_probed))
             self._sampler.step_done(now - step.start_ns, step.stepped, typical)
         if step.observed:
@@ -212,7 +217,9 @@ class Run:
             if step.phase != step.loop:
                 self._sampler.forget_sample()
             else:
-                self._sampler.sample_done(step.mode, cost + extra + self._planning_ns + self.log.clock() - ended)
+                self._sampler.sample_done(
+                    step.mode, cost + extra + self._planning_ns + self.log.clock() - ended
+                )
                 self._sampler.set_rates(self._spent_ns + sum(overhead.by_phase(reducer.totals).values()))
 
     # Epochs
@@ -272,7 +279,9 @@ class Run:
             collector.flush(wait=wait)
 
     def _record(self, totals: Totals, *, complete: bool) -> Record:
-        return self._snapshots.of(totals, complete=complete, workers=self.workers, forced=self._sampler.forced)
+        return self._snapshots.of(
+            totals, complete=complete, workers=self.workers, forced=self._sampler.forced
+        )
 
     def _publish(self, totals: Totals, *, complete: bool, closing: bool) -> Record:
         record = self._record(totals, complete=complete)

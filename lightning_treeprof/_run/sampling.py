@@ -12,7 +12,7 @@ _GOLDEN = 0.6180339887498949
 _FIRST_SAMPLES = 3
 # An epoch of a second gets a sample: early if the last epoch was as long, or else just before it gets there.
 _LONG_EPOCH_NS = 1_000_000_000
-# But not until training has gone on for so long that the sample costs no more than this share of it.
+# A sample with a probe costs far more, so it also waits until that is no more than this share of the run.
 _FLOOR_SHARE = 0.006
 # Even an early one waits some steps, in which a GPU builds up the backlog that hides a sample's cost.
 _RUN_UP_STEPS = 8
@@ -121,7 +121,8 @@ class Sampler:
         self._samples_cost_ns += cost_ns
         # The first sample also builds the tree, so later ones weigh more.
         series.costs[mode] = 0.3 * series.costs.get(mode, cost_ns) + 0.7 * cost_ns
-        series.affordable_at = self._elapsed_ns + sum(series.costs.values()) / _FLOOR_SHARE
+        if mode is Mode.PROBE:
+            series.affordable_at = self._elapsed_ns + sum(series.costs.values()) / _FLOOR_SHARE
 
     def forget_sample(self) -> None:
         """The step that just ended was sampled, but as warm-up, which shows nothing about the rest."""

@@ -9,7 +9,9 @@ from .._windows import Capture, Window, repetition
 
 
 class Schedule:
-    def __init__(self, windows: Sequence[Window], rank: int, collectors: Sequence[Collector], faults: Faults) -> None:
+    def __init__(
+        self, windows: Sequence[Window], rank: int, collectors: Sequence[Collector], faults: Faults
+    ) -> None:
         self._windows = windows
         # Finished batches by phase, and under "optimizer" the training batches that stepped one.
         self._counts: Counter[str] = Counter()

@@ -129,7 +129,7 @@ def test_use_cuda_without_a_gpu_says_why_gpu_time_is_absent():
 
 
 def test_another_accelerator_gets_host_times_and_a_note(monkeypatch, clock):
-    monkeypatch.setattr("lightning_treeprof._recording.gpu.devices.locate", lambda _: torch.device("mps"))
+    monkeypatch.setattr("lightning_treeprof._collectors.gpu.devices.locate", lambda _: [torch.device("mps")])
     with tp.profile() as prof:
         train_step(Net(forward={0: 1}))
     assert self_ms(prof.report, tree="sampled") == {"Net/blocks/0": 1}
@@ -203,10 +203,10 @@ def test_slow_post_processing_shows_a_bar(monkeypatch, capsys):
     assert "treeprof: reading operators" in capsys.readouterr().err
 
 
-def test_reading_and_coroutines_in_the_middle_of_a_streak(clock, monkeypatch):
+def test_reading_and_coroutines_in_the_middle_of_ordinary_steps(clock, monkeypatch):
     import asyncio
 
-    monkeypatch.setattr("lightning_treeprof._recording.timeline.LONGEST_TAPE", 50)
+    monkeypatch.setattr("lightning_treeprof._events.log.MAX_BACKLOG", 50)
 
     @tp.func
     async def work():

@@ -22,7 +22,7 @@ def test_five_planted_faults_are_in_the_first_15_lines(clock):
 
 
 def test_a_block_that_slows_down_is_named_even_in_short_epochs(clock, monkeypatch):
-    monkeypatch.setattr("lightning_treeprof._recording.sums.overhead._cost_of_a_call", lambda: 100_000)
+    monkeypatch.setattr("lightning_treeprof._run.overhead.cost_of_a_call", lambda: 100_000)
     report = fit(FiveFaults(), loader(20), options={}, max_epochs=3)[-1]
     assert report.wall_s < 0.6
     assert (report.findings[0]["name"], report.findings[0]["changed"]) == ("blocks.6 forward", True)
@@ -72,7 +72,7 @@ def test_work_that_the_samples_miss_is_still_found(clock):
 
 
 def test_a_short_epoch_shows_the_latest_tree_with_its_epoch(clock, monkeypatch):
-    monkeypatch.setattr("lightning_treeprof._recording.sums.overhead._cost_of_a_call", lambda: 1000)
+    monkeypatch.setattr("lightning_treeprof._run.overhead.cost_of_a_call", lambda: 1000)
     report = fit(Job(forward={0: 2}), options={"max_overhead": 1e-9}, max_epochs=3)[-1]
     assert not jobs.rows(report, tree="sampled")
     assert "Modules, 3 sampled steps of epoch 0" in str(report)

@@ -247,7 +247,9 @@ def test_other_threads_have_their_own_roots(prof, clock):
 
 def test_sync_synchronizes_at_both_ends_and_only_when_profiling(monkeypatch):
     calls = []
-    monkeypatch.setattr("lightning_treeprof._recording.gpu.devices.synchronize", lambda: calls.append("sync"))
+    monkeypatch.setattr(
+        "lightning_treeprof._collectors.gpu.devices.synchronize", lambda: calls.append("sync")
+    )
     with tp.region("idle", sync=True):
         pass
     with tp.profile(), tp.region("timed", sync=True):

@@ -9,7 +9,7 @@ from jobs import delay, rows
 from torch import nn
 
 import lightning_treeprof as tp
-from lightning_treeprof._recording.gpu import devices
+from lightning_treeprof._collectors.gpu import devices
 
 EVENT_NS = 1_300
 
@@ -67,7 +67,7 @@ class Simulated(devices.Device):
 @pytest.fixture
 def gpu(clock, monkeypatch):
     device = Simulated(clock)
-    monkeypatch.setattr(devices, "locate", lambda _: torch.device("xpu"))
+    monkeypatch.setattr(devices, "locate", lambda _: [torch.device("xpu")])
     monkeypatch.setattr(devices, "open_device", lambda _: device)
     return device
 
@@ -201,7 +201,7 @@ def test_ordinary_steps_make_no_call_to_the_device(gpu):
 
 
 def test_marks_past_the_cap_are_summed_in_place(gpu, monkeypatch):
-    monkeypatch.setattr("lightning_treeprof._recording.gpu.held.MAX_MARKS", 16)
+    monkeypatch.setattr("lightning_treeprof._collectors.gpu.held.MAX_INTERVALS", 16)
     model = nn.Sequential(Layer(gpu, 0.1, 1))
     with tp.profile(model) as prof:
         for _ in range(100):
@@ -231,7 +231,7 @@ def test_a_backlog_of_real_work_spares_the_spins(gpu):
 
 
 def test_a_cost_that_the_gpus_backlog_hides_is_not_stated(gpu, monkeypatch):
-    monkeypatch.setattr("lightning_treeprof._recording.sums.overhead._cost_of_a_call", lambda: 200_000)
+    monkeypatch.setattr("lightning_treeprof._run.overhead.cost_of_a_call", lambda: 200_000)
 
     queued = [[0]] * 15
 

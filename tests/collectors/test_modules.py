@@ -218,7 +218,7 @@ def test_copies_and_pickles_hold_nothing_of_the_profiler(clock):
             nn.init.zeros_(twin.head.weight)
             nn.init.ones_(twin.head.bias)
             assert twin(torch.ones(1, WIDTH)).item() == 1
-            assert pickle.loads(pickle.dumps(trainer.profiler))._run is None
+            assert pickle.loads(pickle.dumps(trainer.profiler)).summary() == ""
 
     (report,) = fit(Job(forward={0: 2}), callbacks=[Copier()], enable_checkpointing=True)
     assert self_ms(report, tree="sampled") == {

@@ -10,7 +10,7 @@ import torch
 from jobs import WIDTH, Job, Net, fit, loader, rows, train_step
 
 import lightning_treeprof as tp
-from lightning_treeprof._recording import torch_private
+from lightning_treeprof import _torch_private as torch_private
 
 
 def profiled(**options):

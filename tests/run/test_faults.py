@@ -8,6 +8,7 @@ import jobs
 import lightning as L
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileOpener
 from jobs import Job, Net, fit, load, loader, rows, train_step
 from lightning.pytorch.loggers import CSVLogger
 
@@ -117,15 +118,15 @@ def our_warnings(caught):
 
 
 def test_a_full_disk_warns_once_and_later_epochs_load(lenient, monkeypatch, recwarn):
-    write = storage.write_text
+    write = LocalFileOpener.write
 
-    def write_half(path, text, **options):
-        if '"epoch":2' in text or "epoch 2" in text:
-            return write(path, text, **options)
-        write(path, text[: len(text) // 2], **options)
+    def write_half(file, data):
+        if b'"epoch":2' in data or b"epoch 2" in data:
+            return write(file, data)
+        write(file, data[: len(data) // 2])
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(storage, "write_text", write_half)
+    monkeypatch.setattr(LocalFileOpener, "write", write_half)
     jobs.trainer(tp.TreeProfiler(), max_epochs=3).fit(Job(), loader())
     assert ["No space left" in message for message in our_warnings(recwarn)] == [True, True]
     assert [report.epoch for report in load(".")] == [2]
@@ -136,7 +137,7 @@ def test_a_disk_that_stays_full_does_not_damage_the_file(tmp_path):
     path = tmp_path / "treeprof/fit-rank0.jsonl"
     good = path.read_text()
     path.write_text(good + good[:40] + '\n{"treeprof":1,"to')
-    storage.append_record(str(path), report._record)
+    storage.ReportFiles(str(path.parent), "fit", None, 0).add_record(report._record)
     with pytest.warns(tp.TreeProfWarning, match="torn"):
         assert load(path) == [report]
 
@@ -154,19 +155,21 @@ def test_a_failing_logger_warns_once_and_the_rest_is_written(lenient, recwarn):
 @pytest.mark.parametrize(
     "where",
     [
-        "_recording.timeline.Timeline.push",
-        "_recording.timeline.Timeline.cut",
-        "_recording.catalog.Catalog.find",
-        "_recording.backward.BackwardPass._mirror",
-        "_recording.backward.BackwardPass.attach",
-        "_recording.sums.ledger.Ledger.trees",
-        "_recording.sampling.Sampler.wants",
-        "_recording.ops.recorder.parse",
+        "_events.call_tree.CallTree.call",
+        "_events.call_tree.CallTree.mirror",
+        "_events.log.EventLog.end_step",
+        "_events.totals.Totals.add_step",
+        "_events.rows.steps_tree",
+        "_collectors.catalog.Catalog.find",
+        "_collectors.graph.walk",
+        "_collectors.gpu.collector.GpuCollector.report",
+        "_collectors.ops.collector.parse",
+        "_run.sampling.Sampler.wants",
         "_analysis.history.History.complete",
         "_analysis.history.History.remember",
-        "_adapters.lightning.run.interpret",
-        "_adapters.lightning.run._batch_size",
-        "_adapters.lightning.run.find_ranks",
+        "_adapters.lightning.actions.interpret",
+        "_adapters.lightning.patches._batch_size",
+        "_adapters.lightning.job.find_ranks",
         "_output.publisher.report_lines",
     ],
 )
@@ -196,7 +199,7 @@ def test_warnings_as_errors_cannot_stop_a_run(lenient, tmp_path, caplog):
 
 
 def test_without_the_private_autograd_api_backward_is_one_row(clock, monkeypatch):
-    monkeypatch.setattr("lightning_treeprof._recording.torch_private.ENGINE_ENTRY", (torch.autograd, "gone"))
+    monkeypatch.setattr("lightning_treeprof._torch_private.ENGINE_ENTRY", (torch.autograd, "gone"))
     (report,) = fit(Job(forward={0: 1}, backward={0: 2}))
     assert jobs.self_ms(report, tree="sampled") == {"training_step/blocks/0": 1, "backward": 2}
     assert any("backward time" in note for note in report.notes)

@@ -76,7 +76,7 @@ class _Action:
 
 
 class Actions(dict[str, AbstractContextManager[Any]]):
-    """Those of one run. A name of the user's own is a region, and is not kept: there may be no end of them."""
+    """Those of one run. A name of the user's own is a region, and is not kept, as those may never end."""
 
     def __init__(self, loops: Loops) -> None:
         self.loops = loops

@@ -8,7 +8,13 @@ from ..._run.run import Run
 from . import patches
 from .names import DATA_WAIT, LOADER_START
 
-_PHASES = {"train": "train", "sanity_check": "sanity", "validate": "val", "test": "test", "predict": "predict"}
+_PHASES = {
+    "train": "train",
+    "sanity_check": "sanity",
+    "validate": "val",
+    "test": "test",
+    "predict": "predict",
+}
 
 
 class Loops:
@@ -102,7 +108,9 @@ class Loops:
         """How many the loop has done, and how many it will have."""
         trainer = self.trainer
         if self._phase != "train":
-            counts = getattr(trainer, f"num_{'sanity_val' if self._phase == 'sanity' else self._phase}_batches")
+            counts = getattr(
+                trainer, f"num_{'sanity_val' if self._phase == 'sanity' else self._phase}_batches"
+            )
             return 0, float(sum(counts) if isinstance(counts, list) else counts)
         done, length = trainer.fit_loop.epoch_loop.batch_progress.current.ready, trainer.num_training_batches
         if trainer.max_steps < 0 or not trainer.lightning_module.automatic_optimization:

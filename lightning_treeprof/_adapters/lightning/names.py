@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from ..._record.model import STEP_HOOKS
 from ..._collectors.catalog import source_of, unwrap
 from ..._events.labels import BACKWARD_PASS, OPTIMIZER, Label
 from ..._record.model import Kind
@@ -116,7 +115,12 @@ def _callback_label(trainer: Any, state_key: str, hook: str) -> Label | None:
         is_ours = getattr(getattr(callback, hook), "__module__", "").startswith(__package__)
         if not is_ours and not _is_lightnings_default(callback, hook):
             return _described(
-                f"{type(callback).__name__}.{hook}", "callback", callback, hook, part="callbacks", group=CALLBACKS
+                f"{type(callback).__name__}.{hook}",
+                "callback",
+                callback,
+                hook,
+                part="callbacks",
+                group=CALLBACKS,
             )
     return None
 

@@ -34,9 +34,11 @@ def for_trainer(loops: "Loops") -> list[Patch]:
     package = "pytorch_lightning" if is_old else "lightning.pytorch"
     patches = [Entry(_running, loops.run.log, loops), *_for_package(package)]
     if trainer.world_size > 1:
-        patches.append(_wait(type(trainer.fit_loop.epoch_loop), "_broadcast_sigterm_tensor", True))
-        patches += [_wait(type(trainer.strategy), name, True) for name in ("barrier", "broadcast")]
-        patches += [_wait(type(trainer.strategy), name, False) for name in ("reduce", "all_gather")]
+        loop: Any = type(trainer.fit_loop.epoch_loop)
+        strategy: Any = type(trainer.strategy)
+        patches.append(_wait(loop, "_broadcast_sigterm_tensor", True))
+        patches += [_wait(strategy, name, True) for name in ("barrier", "broadcast")]
+        patches += [_wait(strategy, name, False) for name in ("reduce", "all_gather")]
     return patches
 
 
@@ -122,7 +124,7 @@ def _wrap_loader_start(start: Function) -> Function:
 
 
 @cache
-def _wait(owner: type, name: str, synchronizes: bool) -> Patch:
+def _wait(owner: Any, name: str, synchronizes: bool) -> Patch:
     """A method in which a rank waits for slower ones. Unnamed, the wait would count against this rank.
 
     Lightning stores `strategy.reduce` with each logged metric, and compares it in later runs.

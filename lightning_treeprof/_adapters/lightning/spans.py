@@ -14,7 +14,7 @@ class _Started(NamedTuple):
 
 
 class Spans:
-    """One that ends in the call where it began is a region. Any other overlaps rows, so is outside the sums."""
+    """One that ends in the call where it began is a region. Any other goes outside the sums."""
 
     def __init__(self, log: RunLog) -> None:
         self._log = log

@@ -87,7 +87,8 @@ class GpuCollector(Collector):
         if held is None:
             return 0.0
         is_spoiled = held.watched and any(
-            node.label.kind == "gc" and timing.max_ns >= _LONG_COLLECTION_NS for node, timing in timings.items()
+            node.label.kind == "gc" and timing.max_ns >= _LONG_COLLECTION_NS
+            for node, timing in timings.items()
         )
         self._pending.append((held, (step.phase, step.stepped) if step.counted and not is_spoiled else None))
         # Spins cost time only so far as they made the step longer, on the host or on the GPU.

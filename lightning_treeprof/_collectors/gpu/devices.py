@@ -110,7 +110,11 @@ class CudaDevice(Device):
 
     def allocated(self) -> tuple[int, int] | None:
         stats = self._allocator_stats()
-        return (stats["allocated_bytes"]["all"]["current"], stats["allocation"]["all"]["allocated"]) if stats else None
+        return (
+            (stats["allocated_bytes"]["all"]["current"], stats["allocation"]["all"]["allocated"])
+            if stats
+            else None
+        )
 
     def peak_bytes(self) -> int | None:
         stats = self._allocator_stats()
@@ -145,7 +149,11 @@ def open_device(where: torch.device) -> Device | None:
 def one_in_use() -> AbstractContextManager[object]:
     """Selects a GPU that the job uses. A call that acts on the current one would open a context there."""
     in_use = torch_private.cuda_devices_in_use()
-    return torch.cuda.device(in_use[0]) if in_use and torch.cuda.current_device() not in in_use else nullcontext()
+    return (
+        torch.cuda.device(in_use[0])
+        if in_use and torch.cuda.current_device() not in in_use
+        else nullcontext()
+    )
 
 
 def synchronize() -> None:

@@ -75,7 +75,9 @@ class HeldStep(Observer):
         key = self._phase, node, visit
         self._interval = interval = Interval()
         interval.node = node
-        interval.estimate = estimate = self._gpu.estimates.get(key) or self._gpu.remember(key, (_UNKNOWN_NS,), False)
+        interval.estimate = estimate = self._gpu.estimates.get(key) or self._gpu.remember(
+            key, (_UNKNOWN_NS,), False
+        )
         if not on_queue:
             interval.elsewhere = True
             interval.since = self._clock()
@@ -159,7 +161,7 @@ class HeldStep(Observer):
 
     @never_compiled
     def _tick(self, _: FrameType, event: str, callee: Any) -> None:
-        """Runs at every call and return in a watched interval, to hold again straight after a synchronization.
+        """Runs at each call and return in a watched interval, to hold again just after a synchronization.
 
         Without it, all the host time from an `.item()` to the end of its row would read as GPU time.
         """

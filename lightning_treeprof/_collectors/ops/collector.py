@@ -81,7 +81,10 @@ class OpsCollector(WindowCollector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._recording: _Recording | None = None
-        self.new_epoch()
+        self._totals: dict[str, OpsTotals] = {}
+        self._trees: dict[str, Tree] = {}
+        self._trace: Trace | None = None
+        self._notes: dict[str, None] = {}
 
     def open_window(self, window: Ops) -> str | None:
         on_cuda = any(device.type == "cuda" for device in self.context.devices())
@@ -162,10 +165,7 @@ class OpsCollector(WindowCollector):
         draft.fields["trace"] = self._trace
 
     def new_epoch(self) -> None:
-        self._totals: dict[str, OpsTotals] = {}
-        self._trees: dict[str, Tree] = {}
-        self._trace: Trace | None = None
-        self._notes: dict[str, None] = {}
+        self._totals, self._trees, self._trace, self._notes = {}, {}, None, {}
 
 
 _BUSY = "another torch profiler is running. Stop it, or move the window."

@@ -1,7 +1,7 @@
 """The timeline of an operator window, in the compact form that a report stores."""
 
-from ..._record.model import Span, Trace
 from ..._events.call_tree import Node
+from ..._record.model import Span, Trace
 from ..ranges import range_name
 from .events import Events
 
@@ -38,7 +38,7 @@ def make_trace(events: Events) -> tuple[Trace, bool]:
 
 
 def _owner_spans(events: Events) -> list[tuple[int, int, str, str, str, int]]:
-    spans = []
+    spans: list[tuple[int, int, str, str, str, int]] = []
     opened: list[tuple[Node, int, str]] = []
     for time, (node, _, title) in zip(events.times, events.marks, strict=True):
         if node is not None and node.label.kind == "profiler":

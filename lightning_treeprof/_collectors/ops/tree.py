@@ -1,7 +1,6 @@
 """Adds up a window's operators under the rows that ran them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from ..._events.call_tree import Node, unique_name
 from ..._events.rows import make_row
@@ -53,15 +52,11 @@ class OpsTotals:
         main = events.main_thread
         for call in events.calls:
             if owner := owners[call.mark]:
-                op = (
-                    call.name,
-                    "main" if call.thread == main else "autograd",
-                    False,
-                    call.shapes,
-                    call.stack,
+                op = Op(
+                    call.name, "main" if call.thread == main else "autograd", False, call.shapes, call.stack
                 )
                 parent = places.get(call.parent, owner)
-                places[call] = place = parent.children.get(op) or self._child(parent, op)  # type: ignore[call-overload]
+                places[call] = place = parent.children.get(op) or self._child(parent, op)
                 place.calls += 1
                 place.self_ns += max(0, call.self_ns)
                 place.flops += call.flops
@@ -72,7 +67,7 @@ class OpsTotals:
                     place.max_ns = ns
         for kernel in events.kernels:
             if owner := owners[kernel.mark]:
-                op = (kernel.name, f"stream {kernel.thread}", True, None, None)
+                op = Op(kernel.name, f"stream {kernel.thread}", True)
                 place = self._child(places.get(kernel.parent, owner), op)
                 place.calls += 1
                 place.gpu_ns += kernel.end - kernel.start
@@ -80,8 +75,7 @@ class OpsTotals:
             if mark >= 0 and (owner := owners[mark]):
                 places.get(caller, owner).memory[2 * on_gpu + (nbytes < 0)] += abs(nbytes)
 
-    def _child(self, parent: _Place, fields: Any) -> _Place:
-        op = Op._make(fields)
+    def _child(self, parent: _Place, op: Op) -> _Place:
         if op not in parent.children:
             self._rows += 1
             return parent.children.setdefault(op if self._rows <= _MAX_OP_ROWS else _OVERFLOW, _Place())

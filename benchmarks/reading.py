@@ -1,6 +1,5 @@
 """Working with stored reports: merging ranks, the command line, the CI gate, findings and the page."""
 
-import dataclasses
 import shutil
 import statistics
 import subprocess
@@ -11,11 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 import lightning_treeprof as tp
+from lightning_treeprof._analysis.history import History
+from lightning_treeprof._analysis.scalars import Scalars
 from lightning_treeprof._analysis.spread import summarize
 from lightning_treeprof._cli.main import main
-from lightning_treeprof._record import storage
+from lightning_treeprof._record import codec, storage
+from lightning_treeprof._record.model import Record
+from lightning_treeprof._render.text import log_text
 
 from . import parts, workloads
 
@@ -32,28 +36,57 @@ def _report(modules: int) -> tp.Report:
 
 
 def _store(reports: list[tp.Report], folder: Path) -> str:
+    files = storage.ReportFiles(str(folder), "fit", None, 0)
     for report in reports:
-        storage.append_record(str(folder / "fit-rank0.jsonl"), report._record)
+        files.add_record(report._record)
     return str(folder)
+
+
+def _copy(record: Record, number: int, **fields: Any) -> Record:
+    """With trees that equal no other copy's, so that no analysis is reused."""
+    return replace(record, trees=tuple(replace(tree, sync_idle_ns=number) for tree in record.trees), **fields)
+
+
+def _show(folder: Path, expected: str) -> dict[str, float]:
+    start = time.perf_counter()
+    shown = subprocess.run(
+        [sys.executable, "-c", _PEAK, "show", folder], check=True, capture_output=True, text=True
+    ).stdout
+    assert expected in shown
+    return {"seconds": time.perf_counter() - start, "peak_mb": int(shown.split()[-1]) / 1000}
 
 
 def ranks(folder: Path) -> dict[str, float]:
     """`treeprof show` over 1,024 ranks of a 500-module model."""
     record = _report(500)._record
     for rank in range(1_024):
-        storage.append_record(
-            str(folder / f"fit-rank{rank}.jsonl"), dataclasses.replace(record, rank=rank, world_size=1_024)
-        )
-    start = time.perf_counter()
-    shown = subprocess.run(
-        [sys.executable, "-c", _PEAK, "show", folder], check=True, capture_output=True, text=True
-    ).stdout
-    assert "Over 1,024 ranks" in shown
-    return {
-        "seconds": time.perf_counter() - start,
-        "peak_mb": int(shown.split()[-1]) / 1000,
-        "summary_bytes": len(summarize(record).to_bytes()),
-    }
+        files = storage.ReportFiles(str(folder), "fit", None, rank)
+        files.add_record(_copy(record, rank, rank=rank, world_size=1_024))
+    return {**_show(folder, "Over 1,024 ranks"), "summary_bytes": len(summarize(record).to_bytes())}
+
+
+def epochs(folder: Path) -> dict[str, float]:
+    """`treeprof show` on 10,000 epochs of a 70-module model, each of them sampled."""
+    reports = workloads.fit(parts.many_modules(70), 8, 2, tp.TreeProfiler(every_n_steps=4)).reports
+    files = storage.ReportFiles(str(folder), "fit", None, 0)
+    for epoch in range(10_000):
+        files.add_record(replace(reports[-1]._record, epoch=epoch))
+    return {**_show(folder, "epoch 9999"), "file_mb": Path(files.records_path).stat().st_size / 1e6}
+
+
+def analysis(folder: Path) -> dict[str, float]:
+    """Milliseconds to compare an epoch with the last, encode it, and make its text and scalars."""
+    result = {}
+    for modules in (70, 500):
+        record, history, times = _report(modules)._record, History(), []
+        for epoch in range(41):
+            fresh = _copy(record, epoch, epoch=epoch)
+            start = time.perf_counter()
+            history.remember(fresh := history.complete(fresh))
+            codec.encode(fresh), log_text(fresh), Scalars().of(fresh)
+            times.append(1000 * (time.perf_counter() - start))
+        result[f"{modules}_modules_ms"] = statistics.median(times)
+    return result
 
 
 def start_up(folder: Path) -> dict[str, float]:
@@ -111,7 +144,7 @@ def page(folder: Path) -> dict[str, float]:
         return {"rows": tab.evaluate("state.nodes.length"), **result}
 
 
-PARTS = {part.__name__: part for part in (ranks, start_up, gate, page)}
+PARTS = {part.__name__: part for part in (ranks, epochs, analysis, start_up, gate, page)}
 
 
 def measure(name: str) -> dict[str, Any]:

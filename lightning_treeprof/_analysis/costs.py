@@ -66,8 +66,7 @@ def costs_of(steps: Tree | None, sampled: Tree | None, clock: str) -> Costs:
     if clock == CPU and steps and sampled:
         _add_host_times(found, steps, sampled)
     elif sampled and (clock == CPU or sampled.gpu_steps):
-        keys = _split(sampled, steps)[1]
-        for index, key in enumerate(keys):
+        for index, key in enumerate(_split(sampled, steps)[1]):
             _add(found, key, sampled, index, clock)
     elif steps and clock == CPU:
         for index, key in enumerate(steps.keys):
@@ -77,6 +76,7 @@ def costs_of(steps: Tree | None, sampled: Tree | None, clock: str) -> Costs:
 
 def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:
     pieces, keys = _split(sampled, steps)
+    has_waits = "idle_ns" in sampled.columns or "syncs" in sampled.columns
     for index, (key, path) in enumerate(zip(steps.keys, steps.paths, strict=True)):
         mine = pieces.get(path, [])
         if not _is_split(sampled, path, mine):
@@ -88,7 +88,8 @@ def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:
         for piece in mine:
             if cost := _add(found, keys[piece], sampled, piece, CPU):
                 cost.surplus_ms = surplus if surplus > 0 else 0.0
-                _add_gpu_waits(cost, sampled, piece)
+                if has_waits:
+                    _add_gpu_waits(cost, sampled, piece)
         # Work done only now and then, which the samples missed.
         if -surplus > 0.3 * usual and (cost := _add(found, (UNSAMPLED, *key[1:]), steps, index, CPU)):
             cost.ms = -surplus
@@ -129,11 +130,11 @@ def _add(found: Costs, key: Key, tree: Tree, index: int, clock: str) -> Cost | N
         ns, std_ns, steps = tree.self_cuda_ns[index], spread[index] if spread else None, tree.gpu_steps
     if not ns or row.kind == "profiler":
         return None
-    std_ms = None if std_ns is None else std_ns / 1e6
+    ms, std_ms = ns / tree.steps / 1e6, None if std_ns is None else std_ns / 1e6
     if (cost := found.get(key)) is None:
-        cost = found[key] = Cost(key, tree, index, row, tree.ms(ns), std_ms, steps)
+        cost = found[key] = Cost(key, tree, index, row, ms, std_ms, steps)
     else:
-        cost.ms += tree.ms(ns)
+        cost.ms += ms
         cost.std_ms = None if std_ms is None else std_ms + (cost.std_ms or 0)
     return cost
 

@@ -1,26 +1,24 @@
 """A tree as a flat table, with rows of the same name, class, shape, stack or thread added together."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .. import _checks as check
 from .._options import SORT_KEYS
 from .._record.model import PHASES, Record, Row, Tree
-from .costs import row_name
+from .costs import CPU, CUDA, row_name
 from .rows import ms, pick_tree
 
 GROUPS = ("name", "class", "shape", "stack", "thread")
 TREES = ("steps", "sampled", "ops", "thread")
 _DETAIL = {"shape": "shapes", "stack": "stack", "thread": "thread"}
+_Group = tuple[str, str, object]  # a name, a kind, and the detail that is grouped by
 
 
 def check_tree(phase: str | None, tree: str | None, clock: str | None) -> None:
-    for name, value, choices in (
-        ("phase", phase, PHASES),
-        ("tree", tree, TREES),
-        ("clock", clock, ("cpu", "cuda")),
-    ):
+    options = ("phase", phase, PHASES), ("tree", tree, TREES), ("clock", clock, (CPU, CUDA))
+    for name, value, choices in options:
         if value is not None:
             check.choice(name, value, choices)
 
@@ -59,11 +57,10 @@ def flat(
         entries.sort(key=lambda entry: -(entry[column or f"{prefix}{sort_by}_ms"] or 0))
     entries = entries[:limit]
     if check.flag("total", total):
-        grand = _Group("[total]", None, None)
-        grand.calls = chosen.steps
-        grand.total_ns = grand.self_ns = chosen.total_ns
-        grand.cuda_ns = grand.self_cuda_ns = chosen.cuda_ns[0]
-        entries.append({**grand.entry(group_by), "share": 1.0 if whole_ns else None})
+        sums = _figures(chosen.steps, chosen.total_ns, chosen.total_ns, chosen.cuda_ns[0], chosen.cuda_ns[0])
+        entries.append(
+            {**_label(group_by, "[total]", None, None), **sums, "share": 1.0 if whole_ns else None}
+        )
     return entries
 
 
@@ -90,66 +87,55 @@ def costliest_operators(tree: Tree) -> list[tuple[str, str, float, float]]:
     return sorted(found, key=lambda entry: -entry[2])
 
 
-class _Group:
-    def __init__(self, name: str, kind: str | None, detail: object) -> None:
-        self.name, self.kind, self.detail = name, kind, detail
-        self.calls = self.total_ns = self.self_ns = self.open = 0
-        self.cuda_ns: int | None = None
-        self.self_cuda_ns: int | None = None
-        self.min_ns: int | None = None
-        self.max_ns: int | None = None
-
-    def add(self, tree: Tree, index: int) -> None:
-        row = tree.rows[index]
-        self.calls += row.calls
-        self.self_ns += row.self_ns
-        if (own := tree.self_cuda_ns[index]) is not None:
-            self.self_cuda_ns = (self.self_cuda_ns or 0) + own
-        if row.min_ns is not None and row.max_ns is not None:
-            self.min_ns = row.min_ns if self.min_ns is None else min(self.min_ns, row.min_ns)
-            self.max_ns = max(self.max_ns or 0, row.max_ns)
-        # A row inside another of its group is in that one's total already. Operators count each
-        # call's whole time all the same, as in torch's tables.
-        if not self.open or row.op:
-            self.total_ns += tree.cpu_ns[index]
-            if (cuda := tree.cuda_ns[index]) is not None:
-                self.cuda_ns = (self.cuda_ns or 0) + cuda
-
-    def entry(self, group_by: str) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "kind": self.kind,
-            **({_DETAIL[group_by]: self.detail} if group_by in _DETAIL else {}),
-            "calls": self.calls,
-            "total_ms": ms(self.total_ns),
-            "self_ms": ms(self.self_ns),
-            "min_ms": ms(self.min_ns),
-            "max_ms": ms(self.max_ns),
-            "mean_ms": self._mean_ms(self.total_ns),
-            "cuda_total_ms": ms(self.cuda_ns),
-            "cuda_self_ms": ms(self.self_cuda_ns),
-            "cuda_mean_ms": self._mean_ms(self.cuda_ns),
-        }
-
-    def _mean_ms(self, ns: int | None) -> float | None:
-        return ns / self.calls / 1e6 if self.calls and ns is not None else None
-
-
 def _entries(tree: Tree, group_by: str, top_level: bool) -> Iterator[dict[str, Any]]:
-    groups: dict[Hashable, _Group] = {}
-    ancestors: list[tuple[int, _Group | None]] = []
+    members: dict[_Group, list[int]] = {}
+    outermost: dict[_Group, list[int]] = {}
+    around: list[tuple[_Group, ...]] = []
     for index, row in enumerate(tree.rows):
-        while ancestors and ancestors[-1][0] != row.parent:
-            if (left := ancestors.pop()[1]) is not None:
-                left.open -= 1
-        group = None
-        key = _key(tree, index, group_by) if row.parent >= 0 else None
-        if key is not None and (not top_level or _is_top_level(tree, row)):
-            group = groups.get(key) or groups.setdefault(key, _Group(*key))
-            group.add(tree, index)
-            group.open += 1
-        ancestors.append((index, group))
-    return (group.entry(group_by) for group in groups.values())
+        above = around[row.parent] if row.parent >= 0 else ()
+        is_wanted = row.parent >= 0 and (not top_level or _is_top_level(tree, row))
+        group = _group(tree, index, group_by) if is_wanted else None
+        around.append((*above, group) if group else above)
+        if group:
+            members.setdefault(group, []).append(index)
+            # A row inside another of its group is in that one's total already. Operators count each
+            # call's whole time all the same, as in torch's tables.
+            outermost.setdefault(group, []).extend([index] if row.op or group not in above else [])
+    for group, indices in members.items():
+        rows = [tree.rows[index] for index in indices]
+        yield _label(group_by, *group) | _figures(
+            sum(row.calls for row in rows),
+            sum(tree.cpu_ns[index] for index in outermost[group]),
+            sum(row.self_ns for row in rows),
+            _sum(tree.cuda_ns[index] for index in outermost[group]),
+            _sum(tree.self_cuda_ns[index] for index in indices),
+            [ns for row in rows for ns in (row.min_ns, row.max_ns) if ns is not None],
+        )
+
+
+def _sum(amounts: Iterable[int | None]) -> int | None:
+    measured = [amount for amount in amounts if amount is not None]
+    return sum(measured) if measured else None
+
+
+def _label(group_by: str, name: str, kind: str | None, detail: object) -> dict[str, Any]:
+    return {"name": name, "kind": kind, **({_DETAIL[group_by]: detail} if group_by in _DETAIL else {})}
+
+
+def _figures(
+    calls: int, ns: int, self_ns: int, cuda: int | None, self_cuda: int | None, extremes: Sequence[int] = ()
+) -> dict[str, Any]:
+    return {
+        "calls": calls,
+        "total_ms": ms(ns),
+        "self_ms": ms(self_ns),
+        "min_ms": ms(min(extremes, default=None)),
+        "max_ms": ms(max(extremes, default=None)),
+        "mean_ms": ns / calls / 1e6 if calls else None,
+        "cuda_total_ms": ms(cuda),
+        "cuda_self_ms": ms(self_cuda),
+        "cuda_mean_ms": cuda / calls / 1e6 if calls and cuda is not None else None,
+    }
 
 
 def _is_top_level(tree: Tree, row: Row) -> bool:
@@ -157,7 +143,7 @@ def _is_top_level(tree: Tree, row: Row) -> bool:
     return (row.op is not None and above.op is None) if tree.tree == "ops" else above.parent < 0
 
 
-def _key(tree: Tree, index: int, group_by: str) -> tuple[str, str, object] | None:
+def _group(tree: Tree, index: int, group_by: str) -> _Group | None:
     row = tree.rows[index]
     kind = "module" if row.module is not None else row.kind
     if group_by == "class":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from .._record.model import Path, Record, Tree, is_additive
+from .._record.model import Path, Record, Row, Tree, is_additive
 
 
 def pooled(records: Sequence[Record]) -> Record:
@@ -27,7 +27,7 @@ def _pooled_tree(trees: list[Tree], epoch: int) -> Tree:
     steps = sum(tree.steps for tree in trees)
     positions = {path: position for position, path in enumerate(places)}
     step_std = _moments([(tree.steps, tree.total_ns, tree.rows[0].std_ns) for tree in trees], steps)[1]
-    rows = []
+    rows: list[Row] = []
     for path, found in places.items():
         same = [(tree.steps, tree.rows[index]) for tree, index in found]
         mean, std = _moments([(count, row.self_ns, row.self_std_ns) for count, row in same], steps)

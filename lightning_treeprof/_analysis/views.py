@@ -2,14 +2,14 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+
+from msgspec import Struct
 
 from .._record.model import Row, Tree
 
 
-@dataclass(slots=True)
-class Times:
+class Times(Struct, gc=False):
     """Milliseconds per step on one clock."""
 
     total: float = 0.0
@@ -24,17 +24,16 @@ class Times:
         self.own += other.own if own else 0.0
 
 
-@dataclass(slots=True)
-class Item:
+class Item(Struct):
     name: str
     row: Row | None
+    cpu: Times
     calls: float = 0.0  # per step
-    cpu: Times = field(default_factory=Times)
     cuda: Times | None = None
     own_cuda_absent: bool = False
     left_bytes: int | None = None
     index: int = -1
-    children: list["Item"] = field(default_factory=list)
+    children: list["Item"] = []
 
     def lead(self, on_gpu: bool) -> Times:
         return (self.cuda or Times()) if on_gpu else self.cpu
@@ -49,10 +48,8 @@ def call_items(tree: Tree) -> list[Item]:
     items: list[Item] = []
     roots: list[Item] = []
     for index, row in enumerate(tree.rows):
-        item = Item(
-            row.name, row, row.calls / tree.steps, Times(tree.ms(tree.cpu_ns[index]), tree.ms(row.self_ns))
-        )
-        item.index = index
+        cpu = Times(tree.ms(tree.cpu_ns[index]), tree.ms(row.self_ns))
+        item = Item(row.name, row, cpu, row.calls / tree.steps, index=index)
         if (cuda_ns := tree.cuda_ns[index]) is not None:
             own_ns = tree.self_cuda_ns[index]
             item.cuda, item.own_cuda_absent = Times(tree.ms(cuda_ns), tree.ms(own_ns or 0)), own_ns is None
@@ -82,7 +79,9 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
         holder = items.get(key)
         for new in reversed(missing):
             name = new[-1] if len(new) > 1 else new[0].rpartition(".")[2] or model or "model"
-            item = items[new] = Item(name, None, cuda=Times() if on_gpu else None, own_cuda_absent=on_gpu)
+            item = items[new] = Item(
+                name, None, Times(), cuda=Times() if on_gpu else None, own_cuda_absent=on_gpu
+            )
             if holder:
                 holder.children.append(item)
                 links.append((holder, item))
@@ -95,10 +94,9 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
     keys: list[tuple[str, ...] | None] = []
     for row, cuda_ns, left_bytes in zip(tree.rows, tree.self_cuda_ns, tree.column("left_bytes"), strict=True):
         key = above = keys[row.parent] if row.parent >= 0 else None
-        is_hook = row.kind == "hook" and row.part == "forward"
         if row.module is not None:
             key = (row.module,)
-        elif hook_is_root and (is_hook or row.kind == "backward"):
+        elif hook_is_root and (row.kind == "backward" or (row.kind == "hook" and row.part == "forward")):
             key = ("",)
         elif row.kind == "region" and above is not None:
             key = (*above, row.name)
@@ -108,8 +106,7 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
         if key is None:
             continue
         is_own_row = key != above and row.kind != "backward"
-        is_root = not hook_is_root and above is None and "." not in key[0]
-        item = items.get(key) or make_item(key, is_root=is_root)
+        item = items.get(key) or make_item(key, is_root=not (hook_is_root or above or "." in key[0]))
         if is_own_row and item.row is None:
             item.row = row
         backward = row.direction == "backward"
@@ -160,7 +157,7 @@ def outermost(items: Sequence[Item], patterns: Sequence[str]) -> list[Item]:
 
 def filtered(items: Sequence[Item], allow: Sequence[str] | None, block: Sequence[str] | None) -> list[Item]:
     """Drops rows in place. Those that stay keep their true times."""
-    holder = Item("", None, children=list(items))
+    holder = Item("", None, Times(), children=list(items))
     if block:
         for item in every([holder]):
             item.children = [child for child in item.children if not child.matches(block)]
@@ -184,7 +181,7 @@ def sort_key(sort_by: str, on_gpu: bool) -> Callable[[Item], float]:
     return keys.get(sort_by, lambda item: 0.0)
 
 
-def folded(siblings: Sequence[Item], on_gpu: bool) -> list[Item]:
+def fold(siblings: Sequence[Item], on_gpu: bool) -> list[Item]:
     """Siblings of one class and of similar times become one row. An outlier, on any clock, stays."""
     classes: dict[str, list[Item]] = {}
     for item in siblings:
@@ -216,18 +213,18 @@ def summed(members: Sequence[Item], *, keep_children: bool) -> Item:
     result.name = _listing([member.name for member in members])
     pending = [(result, members)] if keep_children else []
     for item, parts in pending:
-        namesakes: dict[str, list[Item]] = {}
+        by_name: dict[str, list[Item]] = {}
         for part in parts:
             for child in part.children:
-                namesakes.setdefault(child.name, []).append(child)
-        item.children = [_sum_of(group) for group in namesakes.values()]
-        pending += zip(item.children, namesakes.values(), strict=True)
+                by_name.setdefault(child.name, []).append(child)
+        item.children = [_sum_of(group) for group in by_name.values()]
+        pending += zip(item.children, by_name.values(), strict=True)
     return result
 
 
 def _sum_of(members: Sequence[Item]) -> Item:
     first = members[0]
-    result = Item(first.name, first.row, own_cuda_absent=True, index=first.index)
+    result = Item(first.name, first.row, Times(), own_cuda_absent=True, index=first.index)
     for member in members:
         result.calls += member.calls
         result.cpu.add(member.cpu, own=True)

@@ -4,10 +4,12 @@ import dataclasses
 import glob
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from argparse import Namespace
 from importlib import metadata
@@ -15,7 +17,8 @@ from typing import Any
 
 from .._options import make_options
 from .._windows import Capture, Ops
-from .inject import VARIABLE
+from . import watcher
+from .inject import VARIABLE, WAITING
 
 _NO_NSYS = (
     "nsys was not found on PATH. Install NVIDIA Nsight Systems (https://developer.nvidia.com/nsight-systems; "
@@ -26,8 +29,12 @@ _NO_NSYS = (
 def run(arguments: Namespace) -> int:
     ops = [Ops(*window) for window in arguments.ops or ()]
     command, environment = _prepare(arguments, ops=ops, nvtx=arguments.nvtx)
+    waiting = environment[WAITING] = tempfile.mkdtemp(prefix="treeprof-")
     if os.name != "posix":
-        return subprocess.call(command, env=environment)
+        status = subprocess.call(command, env=environment)
+        watcher.say_if_unprofiled(waiting)
+        return status
+    watcher.watch(waiting)
     # Becoming the script passes on its exit status and every signal.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -45,25 +52,27 @@ def nsys(arguments: Namespace) -> int:
         raise ValueError(
             _NO_NSYS if not arguments.nsys else f"--nsys must be a program, got {arguments.nsys!r}"
         )
-    output = (arguments.output or time.strftime("treeprof-%Y%m%d-%H%M%S")).removesuffix(".nsys-rep")
+    wanted = (arguments.output or time.strftime("treeprof-%Y%m%d-%H%M%S")).removesuffix(".nsys-rep")
+    # nsys does not overwrite a report: it leaves the new one in a temporary folder.
+    output, number = wanted, 1
+    while _nsight_reports(output):
+        output = f"{wanted}-{(number := number + 1)}"
+    if output != wanted:
+        print(f"treeprof: there is a report named {wanted} already; this one is {output}", file=sys.stderr)
     flags = ["-t", "cuda,nvtx", "-c", "cudaProfilerApi", "--capture-range-end=repeat", "-o", output]
     # CPU sampling needs privileges that containers seldom have.
     flags += [] if arguments.cpu_sampling else ["-s", "none", "--cpuctxsw=none"]
-    started = time.time() - 1
     status = _call_passing_signals([tool, "profile", *flags, *command], environment)
-    written = [path for path in glob.glob(f"{glob.escape(output)}*") if os.path.getmtime(path) >= started]
-    if reports := sorted(path for path in written if path.endswith((".nsys-rep", ".qdstrm"))):
-        print(
-            *(f"treeprof: Nsight report: {os.path.abspath(path)}" for path in reports),
-            sep="\n",
-            file=sys.stderr,
-        )
-    else:
-        print(
-            f"treeprof: nsys wrote no {output}*.nsys-rep. Did the run reach the window, on a GPU?",
-            file=sys.stderr,
-        )
+    found = [f"treeprof: Nsight report: {os.path.abspath(path)}" for path in _nsight_reports(output)]
+    none = f"treeprof: nsys wrote no {output}*.nsys-rep. Did the run reach the window, on a GPU?"
+    print("\n".join(found) or none, file=sys.stderr)
     return status
+
+
+def _nsight_reports(output: str) -> list[str]:
+    """With several windows, nsys numbers its reports."""
+    name = re.compile(re.escape(os.path.basename(output)) + r"(\.\d+)?\.(nsys-rep|qdstrm)")
+    return sorted(p for p in glob.glob(f"{glob.escape(output)}.*") if name.fullmatch(os.path.basename(p)))
 
 
 def _bundled_nsys() -> str | None:

@@ -79,21 +79,16 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(handler=(module, name))
         return sub.add_argument
 
+    windows = {"type": _window, "action": "append", "metavar": "START:STOP"}
     add = command(".launch", "run", "Profile an unmodified Lightning script.")
     add("--nvtx", action="store_true", help="emit NVTX ranges on every step")
-    add(
-        "--ops",
-        type=_window,
-        action="append",
-        metavar="START:STOP",
-        help="record operators for these batches",
-    )
+    add("--ops", help="record operators for these batches", **windows)
     _add_launching(add)
 
     add = command(
         ".launch", "nsys", "Profile a Lightning script, and capture some steps with Nsight Systems."
     )
-    add("--steps", type=_window, action="append", required=True, metavar="START:STOP", help="may be repeated")
+    add("--steps", required=True, help="may be repeated", **windows)
     add("--ranks", type=_ranks, default=[0], help="'all' or a list such as 0,1 (default: 0)")
     add("--exit-after", action="store_true", help="stop training after the last window")
     add("-o", "--output", help="the name of the Nsight report")

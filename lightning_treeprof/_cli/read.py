@@ -95,8 +95,8 @@ def check(arguments: Namespace) -> int:
     for name, run in zip(("BEFORE", "AFTER"), runs, strict=True):
         run.archive.verify()
         if skipped := run.archive.skipped:
-            where = "{}, line {}".format(*min(skipped))
-            note = f"This leaves out {plural(len(skipped), 'damaged record')} of {name}, from {where}."
+            amount, file = plural(len(skipped), "damaged record"), min(skipped)[0]
+            note = f"This leaves out {amount} of {name}, first in {file}."
             damage.append(Line(printable(note), "yellow"))
     before, after = _sides(runs, arguments)
     comparison = comparing.compare(before, after)

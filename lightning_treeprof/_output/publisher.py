@@ -13,8 +13,7 @@ from .._analysis.spread import Summary, spread_of, summarize
 from .._faults import Faults
 from .._record import storage
 from .._record.model import Record
-from .._render.lines import plain
-from .._render.text import report_lines
+from .._render.text import log_text
 from .exchange import Exchange
 from .loggers import send
 
@@ -151,7 +150,7 @@ class Publisher:
         self._append(record)
         text = ""
         with self._faults.guard(f"writing {self._files.text_path}"):
-            text = plain(report_lines(record))
+            text = log_text(record)
             self._files.add_text(text)
         loggers = self._loggers() if self._rank == 0 else ()
         scalars = None

@@ -86,7 +86,8 @@ class Archive:
                 continue
             # On a full disk the mark can be torn too.
             may_be_torn = len(following) < 40 and storage.TORN_MARK.startswith(following.replace(b" ", b""))
-            head: Head | None = None if keep or may_be_torn else codec.peek(line)
+            is_finished = not may_be_torn or (not following and place.size > len(line))
+            head: Head | None = codec.peek(line) if is_finished and not keep else None
             record = None if head else self._decode(place, line, may_be_torn)
             if head := head or record:
                 identity = Identity(head.run_id, head.stage, head.epoch, head.rank)
@@ -100,8 +101,9 @@ class Archive:
         if isinstance(version, Record):
             return version
         filesystem, name = storage.locate(version.file)
-        line = filesystem.cat_file(name, start=version.offset, end=version.offset + version.size)
-        return self._decode(version, line, False)
+        with filesystem.open(name, "rb") as file:
+            file.seek(version.offset)
+            return self._decode(version, file.read(version.size), False)
 
     def _decode(self, place: _Place, line: bytes, may_be_torn: bool) -> Record | None:
         where = f"{place.file}, line {place.line}"

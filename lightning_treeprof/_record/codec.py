@@ -90,7 +90,7 @@ def _convert(data: Any) -> Record:
 
 def _explain(message: str, data: Any) -> str:
     """msgspec says where a value is wrong, but does not quote it, nor give its key in a mapping."""
-    problem, _, path = message.removesuffix("`").partition(" - at `$")
+    problem, _, path = message.partition(" - at `$")
     values = [data]
     for field, index in re.findall(r"\.(\w+)|\[(\d+|\.\.\.)\]", path):
         if field or index == "...":
@@ -98,7 +98,7 @@ def _explain(message: str, data: Any) -> str:
         else:
             values = [v[int(index)] for v in values if isinstance(v, list) and len(v) > int(index)]
     odd = (v for v in values if not isinstance(v, list | None) and (type(v) is not int or abs(v) >= 2**63))
-    where, value = f"record{path}", next(odd, values[0])
+    where, value = "record" + path.removesuffix("`"), next(odd, values[0])
     if found := re.fullmatch(r"Expected `(\w+).*`, got `.*`", problem):
         return f"{where} must be {_TYPES.get(found[1], found[1])}, got {value!r:.60}"
     if found := re.fullmatch(r"Object missing required field `(.*)`", problem):

@@ -76,11 +76,11 @@ class Record(model.Record, frozen=True):
 def migrate(old: Record) -> model.Record:
     is_loop = old.stage == "loop"
     trees = tuple(_tree(tree, is_loop) for tree in old.trees)
-    changed = {"trees": trees, "latest": old.latest and _tree(old.latest, is_loop), "model_has_row": is_loop}
-    record = model.Record(**structs.asdict(old) | changed)
+    latest = old.latest and _tree(old.latest, is_loop)
+    record = structs.replace(model.Record(*structs.astuple(old)), trees=trees, latest=latest)
     keys = _keys_by_name(record) if old.earlier else {}
     earlier = (model.Earlier(keys[e.name], *structs.astuple(e)[1:]) for e in old.earlier if e.name in keys)
-    return structs.replace(record, earlier=tuple(earlier))
+    return structs.replace(record, earlier=tuple(earlier), model_has_row=is_loop)
 
 
 def _tree(old: Tree, is_loop: bool) -> model.Tree:
@@ -100,7 +100,7 @@ def _tree(old: Tree, is_loop: bool) -> model.Tree:
         for name in kind.__struct_fields__ if any(group) else ():
             columns[name] = tuple(values and getattr(values, name) for values in group)
     measured = {name: values for name, values in columns.items() if values.count(None) < len(values)}
-    return model.Tree(**structs.asdict(old) | {"rows": tuple(rows), "columns": measured})
+    return structs.replace(model.Tree(*structs.astuple(old)), rows=tuple(rows), columns=measured)
 
 
 def _keys_by_name(record: model.Record) -> dict[str, Key]:

@@ -26,7 +26,8 @@ Kind = Literal[
 ]  # fmt: skip
 Part = Literal["data", "forward", "backward", "optimizer", "callbacks", "comm"]
 if TYPE_CHECKING:
-    _Kind, _Part = Kind, Part
+    _Kind = Kind
+    _Part = Part
 else:
     _Kind = _Part = str  # A later release's values must load.
 

@@ -1,8 +1,9 @@
-"""Report files: where they are, and adding to them. All of it goes through fsspec."""
+"""Report files: where they are, and adding to them, on any filesystem of fsspec's."""
 
 import os
 import re
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import structs
@@ -26,15 +27,28 @@ def absolute(path: str) -> str:
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
-def locate(path: str) -> tuple[Any, str]:
+class _LocalReader:
+    """The calls of fsspec's that reading makes. Its import takes as long as all of `treeprof show`."""
+
+    exists, isdir, open = staticmethod(os.path.exists), staticmethod(os.path.isdir), staticmethod(open)
+
+    def find(self, root: str) -> Iterator[str]:
+        return (
+            f"{folder}/{name}".replace(os.sep, "/") for folder, _, names in os.walk(root) for name in names
+        )
+
+
+def locate(path: str, *, to_write: bool = False) -> tuple[Any, str]:
     """A path's filesystem, and its name there."""
+    name = path if "://" in path else absolute(path).replace(os.sep, "/")
+    if "://" not in path and not to_write:
+        return _LocalReader(), name
     import fsspec
 
-    if "://" in path:
-        filesystem, name = fsspec.url_to_fs(path)
-        return filesystem, name
     # To `url_to_fs`, a folder with `::` in its name would be a chain of URLs.
-    return fsspec.filesystem("file"), absolute(path).replace(os.sep, "/")
+    filesystem, name = fsspec.url_to_fs(path) if "://" in path else (fsspec.filesystem("file"), name)
+    filesystem.invalidate_cache()  # A running job adds files.
+    return filesystem, name
 
 
 def write_text(path: str, text: str) -> None:
@@ -42,7 +56,7 @@ def write_text(path: str, text: str) -> None:
 
 
 def _write(path: str, data: bytes, mode: str) -> None:
-    filesystem, name = locate(path)
+    filesystem, name = locate(path, to_write=True)
     filesystem.makedirs(name.rpartition("/")[0] or "/", exist_ok=True)
     with filesystem.open(name, mode) as file:
         file.write(data)
@@ -88,23 +102,22 @@ class ReportFiles:
 
 
 def _ends_cleanly(path: str) -> bool:
-    filesystem, name = locate(path)
+    filesystem, name = locate(path, to_write=True)
     return not filesystem.isfile(name) or filesystem.cat_file(name, start=-1) in (b"", b"\n")
 
 
 def find_files(path: str) -> tuple[list[str], bool]:
     """The files of records that `path` means, in the order written, and whether it is a folder of them."""
     filesystem, name = locate(path)
-    filesystem.invalidate_cache()  # A running job adds files.
     if filesystem.isdir(name):
         root = name.rstrip("/")
         names = sorted(filter(_RECORDS.fullmatch, filesystem.find(name)))
         return [path.rstrip("/") + found.removeprefix(root) for found in names], True
-    plain = _PLAIN_NAME.fullmatch(path)
-    files = [f"{plain[1]}.jsonl" if plain else path] if filesystem.exists(name) else []
-    if plain and filesystem.isdir(locate(parts := f"{plain[1]}.parts")[1]):
-        whole = f"{plain[1]}.jsonl"
-        files = [whole] * filesystem.exists(locate(whole)[1]) + find_files(parts)[0]
+    files = [path] if filesystem.exists(name) else []
+    if plain := _PLAIN_NAME.fullmatch(path):
+        path, parts = f"{plain[1]}.jsonl", f"{plain[1]}.parts"
+        files = [path] if filesystem.exists(locate(path)[1]) else []
+        files += find_files(parts)[0] if filesystem.isdir(locate(parts)[1]) else []
     if not files:
         raise FileNotFoundError(f"no such file or folder: {path!r}")
     return files, False

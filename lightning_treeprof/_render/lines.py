@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -30,7 +29,9 @@ def printable(text: str) -> str:
 def width(text: str) -> int:
     if _NARROW.fullmatch(text):
         return len(text)
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    from rich.cells import cell_len  # Most reports need none of rich, and start sooner without it.
+
+    return cell_len(text)
 
 
 def shorten(text: str, room: int) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._analysis.views import Item, Times, folded, sort_key, summed
+from .._analysis.views import Item, Times, fold, sort_key, summed
 from .._record.model import View
 
 _DEEPEST_INDENT = 12
@@ -30,23 +30,17 @@ def outline(
 
     At the default view, smaller rows are dropped until the rest fit in `room` lines.
     """
-    if tidy and view.min_pct:
-        roots = _fold_all(roots, on_gpu, view.min_pct * whole_ms / 100)
     least_ms = view.min_pct * whole_ms / 100
+    pending = list(roots) if tidy and view.min_pct else []
+    for item in pending:
+        item.children = fold(item.children, on_gpu)
+        pending += [child for child in item.children if child.lead(on_gpu).total >= least_ms]
     drawn = _draw(roots, view, least_ms, on_gpu, tidy, show_self)
     is_default = view.depth is None and view.min_pct == View().min_pct
     while room and is_default and len(drawn) > room and 0 < least_ms < whole_ms:
         least_ms *= 1.4
         drawn = _draw(roots, view, least_ms, on_gpu, tidy, show_self)
     return drawn[: 3 * room] if room and is_default else drawn
-
-
-def _fold_all(roots: Sequence[Item], on_gpu: bool, least_ms: float) -> Sequence[Item]:
-    pending = list(roots)
-    for item in pending:
-        item.children = folded(item.children, on_gpu)
-        pending += [child for child in item.children if child.lead(on_gpu).total >= least_ms]
-    return roots
 
 
 def _draw(

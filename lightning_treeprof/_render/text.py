@@ -8,22 +8,28 @@ from .._analysis.findings import Finding
 from .._record.model import STEP_PHASES, Record, Spread, View
 from . import tables
 from .header import header_lines, remarks
-from .lines import WIDTH, Line, number, plural, printable, short_source, table, width
+from .lines import WIDTH, Line, number, plain, plural, printable, short_source, table, width
 
 _TITLE_ROOM = 58
 
 
 def report_lines(record: Record, view: View | None = None) -> list[Line]:
+    return _joined(record, view or record.view, view or record.view)
+
+
+def log_text(record: Record) -> str:
+    """The text to append to a run's log. An earlier epoch's modules are there in full already."""
+    return plain(_joined(record, record.view, record.view if record.latest is None else View()))
+
+
+def _joined(record: Record, view: View, modules_view: View) -> list[Line]:
     if not record.trees:
         return [Line("treeprof  empty profile: nothing was recorded", "bold")]
-    lines: list[Line] = []
-    for section in _sections(record, view or record.view):
-        if section:
-            lines += [Line(""), *section] if lines else section
-    return lines
+    sections = filter(None, _sections(record, view, modules_view))
+    return [line for section in sections for line in (Line(""), *section)][1:]
 
 
-def _sections(record: Record, view: View) -> Iterator[list[Line]]:
+def _sections(record: Record, view: View, modules_view: View) -> Iterator[list[Line]]:
     analysis = analyse(record)
     yield header_lines(analysis)
     yield _findings(analysis.findings)
@@ -32,7 +38,7 @@ def _sections(record: Record, view: View) -> Iterator[list[Line]]:
     if steps := analysis.steps:
         yield tables.steps_table(analysis, steps, view)
     if sampled := analysis.sampled:
-        yield tables.modules_table(record, sampled, view)
+        yield tables.modules_table(record, sampled, modules_view)
     everything = view.min_pct == 0
     for tree in record.trees:
         share_pct = 100 * tree.total_ns / (record.wall_ns or 1)

@@ -1,5 +1,4 @@
 import csv
-import dataclasses
 import json
 import os
 import random
@@ -10,9 +9,10 @@ import sys
 import jobs
 import pytest
 from jobs import Job, fit, five_faults, load, loader
+from msgspec.structs import replace
 
 from lightning_treeprof._cli.main import main
-from lightning_treeprof._record import storage
+from lightning_treeprof._record import codec, storage
 
 TREEPROF = ("-m", "lightning_treeprof")
 
@@ -89,12 +89,51 @@ def test_show_on_a_running_job(slow, treeprof):
 def test_show_merges_the_stored_ranks(clock, treeprof):
     for rank, ms in enumerate((1, 1, 30)):
         record = fit(train=loader(ms=ms), options={"dirpath": "scratch"})[-1]._record
-        record = dataclasses.replace(record, run_id="one", rank=rank, world_size=4, started=1.0)
-        storage.append_record(f"job/fit-rank{rank}.jsonl", record)
+        record = replace(record, run_id="one", rank=rank, world_size=4, started=1.0)
+        storage.ReportFiles(storage.absolute("job"), "fit", None, rank).add_record(record)
     output = treeprof("show", "job")
     assert "Straggler: rank 2, in data wait" in output
     assert "Missing: rank 3." in output
     assert "rank 2 of 4" in treeprof("show", "job", "--rank", "2")
+
+
+def test_show_decodes_only_what_it_shows(slow, treeprof, monkeypatch):
+    files = storage.ReportFiles(storage.absolute("long"), "fit", None, 0)
+    for epoch in range(50):
+        files.add_record(replace(slow[0]._record, epoch=epoch))
+    decoded, decode = [], codec.decode
+    monkeypatch.setattr(codec, "decode", lambda line: decoded.append(line) or decode(line))
+    assert "fit, epoch 49," in treeprof("show", "long")
+    assert "fit, epoch 7," in treeprof("show", "long", "--epoch", "7")
+    assert len(decoded) == 2
+
+
+def damage(path, line):
+    lines = path.read_bytes().splitlines(keepends=True)
+    lines[line] = lines[line].replace(b'"rows":', b'"rows"', 1)
+    path.write_bytes(b"".join(lines))
+
+
+def test_show_falls_back_on_the_last_sound_epoch(slow, treeprof, tmp_path):
+    damage(tmp_path / "slow/treeprof/fit-rank0.jsonl", 2)
+    output = treeprof("show", "slow")
+    assert str(slow[1]) in output
+    assert "line 3: skipped a damaged record" in output
+    assert "only damaged records" in treeprof("show", "slow", "--epoch", "2", status=2)
+
+
+def test_check_says_that_records_are_damaged_even_if_it_does_not_need_them(slow, treeprof, tmp_path):
+    damage(tmp_path / "slow/treeprof/fit-rank0.jsonl", 1)
+    output = treeprof("check", "slow", "slow", "--epoch", "0")
+    assert output.splitlines()[2].startswith("This leaves out 1 damaged record of AFTER, first in slow/")
+    assert "line 2: skipped a damaged record" in output
+
+
+def test_control_characters_are_escaped_in_csv(tmp_path):
+    with jobs.tp.profile() as prof, jobs.tp.region("\x1b[31ma\0b"):
+        pass
+    prof.report.export("rows.csv")
+    assert r"step / \x1b[31ma\x00b," in (tmp_path / "rows.csv").read_text()
 
 
 def test_diff_of_epochs_and_of_runs(slow, treeprof):
@@ -157,7 +196,7 @@ def test_the_reading_commands_import_no_torch(slow):
     script = """
 import sys, lightning_treeprof as tp
 from lightning_treeprof._cli.main import main
-for command in ("show slow", "diff slow", "check slow slow", "export slow -o page.html"):
+for command in ("show slow", "diff slow", "check slow slow", "export slow --format html"):
     assert main(command.split()) == 0
 str(tp.load("slow")[0])
 assert not {"torch", "lightning", "numpy", "fsspec", "tensorboard"} & set(sys.modules)
@@ -172,6 +211,20 @@ def test_run_profiles_an_unmodified_script_and_passes_on_its_status():
     done = jobs.python(*TREEPROF, "run", "--ops", "3:4", sys.executable, "-c", SCRIPT, 7, status=7)
     assert done.stdout.count("treeprof  fit") == 1
     assert jobs.rows(load("treeprof")[0], tree="ops")
+    assert "nothing was profiled" not in done.stderr
+
+
+def test_run_says_when_nothing_was_profiled(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    done = jobs.python(*TREEPROF, "run", sys.executable, "-c", "exit(3)", status=3, TMPDIR=str(scratch))
+    assert "nothing was profiled" in done.stderr
+    assert not list(scratch.iterdir())
+
+
+def test_run_counts_a_trainer_in_a_child_process():
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {SCRIPT!r}, '0'])"
+    assert "nothing was profiled" not in jobs.python(*TREEPROF, "run", sys.executable, "-c", parent).stderr
+    assert len(load("treeprof")) == 1
 
 
 def test_run_with_a_script_that_has_its_own_profiler(monkeypatch):
@@ -205,6 +258,16 @@ def test_nsys_gets_the_right_flags_and_the_report_is_named(tmp_path):
     assert flags.endswith("train.py --steps 5")
     assert jobs.tp.Capture(**json.loads(options)["capture"][0]) == jobs.tp.Capture(10, 20)
     assert str(tmp_path / "mine.1.nsys-rep") in done.stderr
+
+
+def test_nsys_twice_with_one_name_keeps_both_reports(tmp_path, treeprof):
+    tool = tmp_path / "nsys"
+    tool.write_text('#!/bin/sh\nwhile [ "$1" != -o ]; do shift; done\nset -C\necho "$2" > "$2.1.nsys-rep"\n')
+    tool.chmod(0o755)
+    for name in ("mine", "mine-2", "mine-3"):
+        output = treeprof("nsys", "--nsys", str(tool), "--steps", "1:2", "-o", "mine", sys.executable)
+        assert output.split("Nsight report: ")[1:] == [f"{tmp_path / name}.1.nsys-rep\n"]
+    assert (tmp_path / "mine.1.nsys-rep").read_text() == "mine\n"
 
 
 def test_without_nsys_it_says_how_to_get_it(treeprof, monkeypatch):

@@ -1,178 +1,157 @@
-"""Reading stored reports."""
+"""Writing reports: to local files, and to stores that have no append."""
 
-import copy
 import json
+import os
 
+import fsspec
 import jobs
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
-from jobs import load, rows, self_ms
+from fsspec.implementations.memory import MemoryFileSystem
+from jobs import Job, load, loader
+from msgspec.structs import replace
 
 import lightning_treeprof as tp
-from lightning_treeprof._record import codec, storage
+from lightning_treeprof._analysis.history import History
+from lightning_treeprof._cli.main import main
+from lightning_treeprof._record import storage
+from lightning_treeprof._record.model import Record, Row, Tree, View
+from lightning_treeprof._render.text import log_text
 
-FIXTURE = jobs.HERE / "fixtures/format-1/fit-rank0.jsonl"
-LINES = FIXTURE.read_bytes().splitlines() if FIXTURE.exists() else []
+
+class Overwriting(MemoryFileSystem):
+    """Turns append into overwrite, as gcsfs does."""
+
+    protocol = "overwriting"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("overwriting://"))
+
+    def _open(self, path, mode="rb", **options):
+        return super()._open(path, mode.replace("a", "w"), **options)
 
 
 @pytest.fixture
-def stored(tmp_path):
-    def write(*parts):
-        path = tmp_path / "fit-rank0.jsonl"
-        path.write_bytes(b"".join(parts))
-        return path
-
-    return write
+def overwriting(tmp_path):
+    fsspec.register_implementation("overwriting", Overwriting, clobber=True)
+    return f"overwriting://{tmp_path.name}"
 
 
-def test_format_1_loads_whole():
-    """This fixture is never to change."""
-    first, second = load(FIXTURE)
-    assert (first.stage, first.epoch, second.epoch, first.rank, first.complete) == ("fit", 0, 1, 0, True)
-    assert second.wall_s == pytest.approx(8 * 0.028 + 2 * 0.009)
-    assert self_ms(second, tree="sampled") == {
-        "data wait": 10,
-        "training_step/blocks/1": 8,
-        "backward/blocks/0": 6,
-        "callbacks/Uploader.on_train_batch_end": 4,
-    }
-    assert rows(first, tree="ops")["training_step/stem"]["flops"] == 256
-    assert [finding["name"] for finding in second.findings][:2] == ["data wait", "blocks.1 forward"]
-    first.export("window.trace.json")
-    assert [json.loads(codec.encode(report._record)) for report in (first, second)] == list(
-        map(json.loads, LINES)
-    )
+@pytest.fixture
+def s3(monkeypatch):
+    from moto.server import ThreadedMotoServer
 
-
-def test_format_1_from_a_gpu_loads_whole():
-    (report,) = load(jobs.HERE / "fixtures/format-1-gpu")
-    assert rows(report, tree="sampled")["training_step/blocks/1"]["cuda_ms"] > 0
-    assert "% busy" in str(report)
-
-
-@pytest.mark.parametrize(
-    "resave",
-    [
-        lambda data: data.replace(b"\n", b"\r\n"),
-        lambda data: data.replace(b"\n", b"\r"),
-        lambda data: b"\xef\xbb\xbf" + data,
-        lambda data: b"\n \n" + data.replace(b"\n", b"\n\n\t\n"),
-        lambda data: data.rstrip(),
-        lambda data: data + data,
-        lambda data: b"\n".join(
-            json.dumps(json.loads(x), sort_keys=True).encode() for x in data.splitlines()
-        ),
-    ],
-)
-def test_a_resaved_file_reads_the_same(stored, resave):
-    assert load(stored(resave(FIXTURE.read_bytes()))) == load(FIXTURE)
-
-
-@pytest.mark.parametrize("length", [3, 200])
-def test_a_torn_line_is_skipped_even_after_a_resumed_run_appends(stored, length):
-    path = stored(LINES[0], b"\n", LINES[1][:length])
-    with pytest.warns(tp.TreeProfWarning, match="line 2: skipped a torn record"):
-        assert len(load(path)) == 1
-    storage.append_record(str(path), load(FIXTURE)[1]._record)
-    with pytest.warns(tp.TreeProfWarning, match="line 2: skipped a torn record"):
-        assert load(path) == load(FIXTURE)
-
-
-def changed(**fields):
-    return json.dumps({**json.loads(LINES[1]), **fields}).encode()
-
-
-def with_rows(*table):
-    return changed(trees=[{"phase": "train", "tree": "steps", "steps": 1, "rows": table}])
-
-
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda: b"epoch,loss", "not a line of JSON"),
-        (lambda: b"\x89PNG\x00\xff", "not a line of JSON"),
-        (lambda: LINES[1][:200] + b"\n" + LINES[1], "not a line of JSON"),
-        (lambda: LINES[1] + b",", "Extra data"),
-        (lambda: b'{"loss": 1}', "not a treeprof record"),
-        (lambda: b"[" * 200_000, "nested too deeply"),
-        (lambda: changed(treeprof=2), "format 2 is newer"),
-        (lambda: changed(epoch="one"), "record.epoch must be an integer, got 'one'"),
-        (lambda: changed(started=float("nan")), "record.started is out of range"),
-        (lambda: with_rows([0, "step", "root", 1, 5]), "the parent of row 0 must come before it"),
-        (lambda: with_rows([-1, "step", "root", 1, -5]), "-5 ns"),
-        (lambda: with_rows(*([i - 1, "a", "region", 1, 1] for i in range(2_002))), "limit of 2,000 levels"),
-    ],
-)
-def test_a_bad_file_is_refused_with_its_line_and_cause(stored, make, cause):
-    path = stored(LINES[0], b"\n\n", make(), b"\n")
-    with pytest.raises(tp.ReportError) as raised:
-        tp.load(path)
-    assert f"{path}, line 3: " in str(raised.value)
-    assert cause in str(raised.value)
-
-
-def test_limits_of_size(monkeypatch):
-    monkeypatch.setattr(codec, "MAX_PATH_NAMES", 20)
-    with pytest.raises(tp.ReportError, match="names in its paths; the limit is 20"):
-        tp.load(FIXTURE)
-    monkeypatch.setattr(codec, "MAX_ROWS", 10)
-    with pytest.raises(tp.ReportError, match=r"line 1: .* the limit is 10"):
-        tp.load(FIXTURE)
-    monkeypatch.setattr(storage, "MAX_LINE_BYTES", 100)
-    with pytest.raises(tp.ReportError, match="line 1: longer than the limit of 100 bytes"):
-        tp.load(FIXTURE)
-
-
-def test_what_load_finds(stored, tmp_path):
-    (tmp_path / "metrics.jsonl").write_text("not ours")
-    assert tp.load(tmp_path) == []
-    stored(
-        LINES[1], b"\n", changed(run_id="older", started=1.0), b"\n", changed(notes=["newer"], later_key=1)
-    )
-    (tmp_path / "fit-rank0.txt").touch()
-    older, newer = tp.load(tmp_path)
-    assert (older.run_id, newer.notes) == ("older", ["newer"])
-    assert tp.load("fit-rank0.txt") == [older, newer]
-    with pytest.raises(FileNotFoundError, match="'nowhere'"):
-        tp.load("nowhere")
-    with pytest.raises(TypeError, match="got None"):
-        tp.load(None)
-
-
-def read_or_refuse(path):
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    for name, value in {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    options = {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options | {"client_kwargs": {"region_name": "eu-west-1"}})
     try:
-        reports = tp.load(path)
-    except tp.ReportError as error:
-        assert f"{path}, line " in str(error)
-        return
-    for report in reports:
-        assert str(report).startswith("treeprof")
-        report.rows(), report.flat(total=True), report.findings, report._repr_html_()
+        fsspec.filesystem("s3").mkdir("reports")
+        yield "s3://reports/run"
+    finally:
+        server.stop()
 
 
-FUZZ = settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
-VALUES = st.sampled_from([None, True, 0, -1, 1, 10**15, 10**40, 0.5, "", "x", "train", "ops", [], [[]], {}])
+@pytest.mark.parametrize("store", ["overwriting", "s3"])
+def test_a_store_with_no_append_keeps_every_epoch(store, request, capsys):
+    folder = request.getfixturevalue(store)
+    filesystem, root = fsspec.url_to_fs(folder)
+    first = jobs.trainer(tp.TreeProfiler(folder), max_epochs=2)
+    first.fit(Job(), loader())
+    first.save_checkpoint("last.ckpt")
+    assert [report.epoch for report in load(folder)] == [0, 1]
+    before = filesystem.cat(filesystem.find(root))
+
+    jobs.trainer(tp.TreeProfiler(folder), max_epochs=3).fit(Job(), loader(), ckpt_path="last.ckpt")
+    reports = load(folder)
+    assert [report.epoch for report in reports] == [0, 1, 2]
+    assert load(f"{folder}/fit-rank0.jsonl") == load(f"{folder}/fit-rank0.txt") == reports
+    after = filesystem.cat(filesystem.find(root))
+    assert before.items() < after.items(), "no file is written twice"
+    log = b"".join(after[name] for name in sorted(after) if name.endswith(".txt"))
+    assert log.decode() == "".join(f"{report}\n\n\n" for report in reports)
+    capsys.readouterr()
+    assert main(["show", folder]) == 0
+    assert capsys.readouterr().out == f"{reports[-1]}\n"
 
 
-@pytest.mark.filterwarnings("ignore::lightning_treeprof.TreeProfWarning")
-@FUZZ
-@given(st.integers(0, 10**6), st.integers(0, 30), st.binary(max_size=6))
-def test_fuzzed_bytes(stored, position, removed, inserted):
-    position %= len(LINES[1])
-    read_or_refuse(stored(LINES[1][:position], inserted, LINES[1][position + removed :]))
+def test_a_run_resumes_beside_the_single_file_of_format_1(overwriting):
+    with fsspec.open(f"{overwriting}/fit-rank0.jsonl", "wb") as file:
+        file.write((jobs.HERE / "fixtures/format-1/fit-rank0.jsonl").read_bytes())
+    storage.ReportFiles(overwriting, "fit", None, 0).add_record(epoch(2, started=4e9))
+    assert [report.epoch for report in load(f"{overwriting}/fit-rank0.jsonl")] == [0, 1, 2]
 
 
-@FUZZ
-@given(st.booleans(), st.lists(st.integers(0, 1000), min_size=1, max_size=6), VALUES)
-def test_fuzzed_values(stored, from_gpu, route, value):
-    line = (jobs.HERE / "fixtures/format-1-gpu/fit-rank0.jsonl").read_bytes() if from_gpu else LINES[1]
-    holder = record = json.loads(line)
-    for depth, turn in enumerate(route):
-        keys = list(holder) if isinstance(holder, dict) else range(len(holder))
-        key = "trees" if not depth and turn % 2 else keys[turn % len(keys)]
-        if depth + 1 == len(route) or not isinstance(holder[key], dict | list) or not holder[key]:
-            break
-        holder = holder[key]
-    holder[key] = copy.deepcopy(value)
-    read_or_refuse(stored(json.dumps(record).encode()))
+def epoch(number, modules=0, **fields):
+    rows = (Row(-1, "step", "root", 3, 10), Row(0, "training_step", "hook", 3, 9_000_000, part="forward"))
+    trees = [Tree("train", "steps", 3, rows, number)]
+    if modules:
+        layers = (
+            Row(1, f"{i}", "module", 3, 9000, direction="forward", module=f"{i}") for i in range(modules)
+        )
+        trees.append(Tree("train", "sampled", 3, (rows[0], replace(rows[1], self_ns=0), *layers), number))
+    return replace(Record("fit", "run", number, 0, True, 1.0, tuple(trees)), **fields)
+
+
+@pytest.mark.parametrize("folder", ["plain", "a::b [1]", "file://{}/url"])
+def test_local_files_are_appended_to(folder, tmp_path):
+    folder = storage.absolute(folder.format(tmp_path))
+    for number in range(2):
+        files = storage.ReportFiles(folder, "fit", "x", 3)
+        files.add_record(epoch(number))
+        files.add_text(f"epoch {number}")
+    records, text = sorted(tmp_path.glob("*/*"))
+    assert (records.name, text.name) == ("fit-x-rank3.jsonl", "fit-x-rank3.txt")
+    assert text.read_text() == "epoch 0\n\n\nepoch 1\n\n\n"
+    assert len(load(folder)) == len(load(files.records_path)) == 2
+
+
+def test_absolute_paths(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", "/home/me")
+    paths = ["~/runs", "runs", "s3://bucket/runs"]
+    assert list(map(storage.absolute, paths)) == ["/home/me/runs", str(tmp_path / "runs"), paths[2]]
+    assert list(map(storage.is_local, paths)) == [True, True, False]
+
+
+@pytest.fixture
+def short_epochs():
+    """Four epochs of 1,000 modules, of which only the first was sampled."""
+    history, records = History(), []
+    for number in range(4):
+        records.append(history.complete(epoch(number, 0 if number else 1000, view=View(min_pct=0))))
+        history.remember(records[-1])
+    return records
+
+
+def write(records):
+    files = storage.ReportFiles(os.getcwd(), "fit", None, 0)
+    for record in records:
+        files.add_record(record)
+    with open(files.records_path, "rb") as file:
+        return file.readlines()
+
+
+def test_an_epoch_with_no_sample_is_small(short_epochs, capsys):
+    sampled, *rest = map(len, write(short_epochs))
+    assert max(rest) < 3_000 < sampled / 10
+    assert [report._record for report in load(".")] == short_epochs
+    assert [len(log_text(record).splitlines()) < 60 for record in short_epochs] == [False, True, True, True]
+    main(["show", "."])
+    assert "Modules, 3 sampled steps of epoch 0" in capsys.readouterr().out
+
+
+def test_modules_that_were_never_written_are_stored_once(short_epochs):
+    interim = replace(short_epochs[1], complete=False)
+    lines = write([interim, *short_epochs[1:]])
+    assert ["latest" in json.loads(line) for line in lines] == [True, True, False, False]
+    assert [report._record for report in load(".")] == short_epochs[1:]
+
+
+def test_an_epoch_whose_modules_were_lost_says_so(short_epochs, tmp_path):
+    (tmp_path / "cut.jsonl").write_bytes(write(short_epochs)[-1])
+    (report,) = load("cut.jsonl")
+    assert report.notes == ["Module times are absent: they are in the record of epoch 0, which is missing."]
+    assert report.findings[0]["name"] == "training_step"

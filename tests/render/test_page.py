@@ -1,11 +1,11 @@
 """The HTML page, in a real browser."""
 
-import dataclasses
 import shutil
 
 import jobs
 import pytest
 from jobs import delay, five_faults
+from msgspec.structs import replace
 
 import lightning_treeprof as tp
 from lightning_treeprof._cli.main import main
@@ -48,9 +48,8 @@ def cells(page, name):
 def test_exploring_a_run(clock, visit):
     for report in five_faults():
         for rank in (0, 1):
-            storage.append_record(
-                f"two/fit-rank{rank}.jsonl", dataclasses.replace(report._record, rank=rank, world_size=2)
-            )
+            files = storage.ReportFiles(storage.absolute("two"), "fit", None, rank)
+            files.add_record(replace(report._record, rank=rank, world_size=2))
     main(["export", "two", "-o", "page.html"])
     page = visit("page.html")
     assert "epoch 2, rank 0 of 2" in page.inner_text("#header")

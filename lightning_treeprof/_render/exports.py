@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -89,7 +90,8 @@ def _cell(value: object) -> object:
         return value
     # A spreadsheet would run these as formulas.
     is_formula = value.startswith(("\t", "\r")) or value.lstrip().startswith(tuple("=+-@"))
-    return "'" * is_formula + printable(value)
+    # CSV's own quoting covers tabs and newlines.
+    return "'" * is_formula + re.sub(r"[^\t\n]+", lambda text: printable(text[0]), value)
 
 
 def _folded(records: Sequence[Record], phase: str | None, name: str | None, clock: str) -> str:

@@ -19,7 +19,9 @@ def report_lines(record: Record, view: View | None = None) -> list[Line]:
 
 def log_text(record: Record) -> str:
     """The text to append to a run's log. An earlier epoch's modules are there in full already."""
-    return plain(_joined(record, record.view, record.view if record.latest is None else View()))
+    view = record.view
+    brief = View(view.depth, max(view.min_pct, View().min_pct), view.sort_by)
+    return plain(_joined(record, view, view if record.latest is None else brief))
 
 
 def _joined(record: Record, view: View, modules_view: View) -> list[Line]:

@@ -16,8 +16,7 @@ from .._analysis.spread import Summary, spread_of, summarize
 from .._faults import Faults
 from .._record import storage
 from .._record.model import Record
-from .._render.lines import plain
-from .._render.text import report_lines
+from .._render.text import log_text
 from .exchange import Exchange, Ranks
 from .loggers import OwnTensorBoard, TextTask, send
 from .writer import Writer
@@ -185,7 +184,7 @@ class Publisher:
         for logger in loggers:
             with self._faults.guard(what := f"logging to {type(logger).__name__}"):
                 tasks.append((what, send(logger, scalars(), record.stage, step)))
-        text = cache(lambda: plain(report_lines(record)))
+        text = cache(lambda: log_text(record))
         for what, task in [(f"writing {files.text_path}", files.add_text), *tasks]:
             if task is not None:
                 self._writer.submit(what, lambda task=task: task(text()))  # type: ignore[misc]

@@ -1,0 +1,147 @@
+"""What user code sees of a profiled Trainer, and Trainers that are used in less usual ways."""
+
+from contextlib import suppress
+
+import jobs
+import lightning as L
+import pytest
+import torch
+from jobs import Job, delay, fit, load, loader, rows
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.utils.data import DataLoader, IterableDataset
+
+import lightning_treeprof as tp
+
+
+@pytest.mark.parametrize("as_callback", [False, True])
+def test_the_callbacks_are_the_users_own(as_callback):
+    seen = []
+
+    class Looking(Job):
+        def on_train_batch_start(self, *_):
+            seen.append(list(self.trainer.callbacks))
+
+    mine = [jobs.Uploader(0), *([tp.TreeProfilerCallback()] if as_callback else [])]
+    run = jobs.trainer(None if as_callback else tp.TreeProfiler(), callbacks=list(mine))
+    run.fit(Looking(), loader(3))
+    assert [*seen, run.callbacks] == [mine] * 4
+    assert len(load(".")) == 1
+
+
+def test_a_hook_can_be_called_on_each_callback():
+    class Calling(Job):
+        def on_train_epoch_end(self):
+            for callback in self.trainer.callbacks:
+                callback.on_after_backward(self.trainer, self)
+
+    assert fit(Calling(), callbacks=[jobs.Uploader(0)])[0].complete
+
+
+def test_an_exception_is_recorded_when_a_callback_fails_on_hearing_of_it():
+    class Failing(L.Callback):
+        def on_train_epoch_end(self, *_):
+            raise KeyError("first")
+
+        def on_exception(self, *_):
+            raise ValueError("second")
+
+    with pytest.raises(ValueError, match="second"):
+        fit(callbacks=[Failing()])
+    assert [report.complete for report in load(".")] == [False]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_train_batch_end"])
+def test_a_second_trainer_in_a_hook_shares_the_profiler(clock, hook, fails):
+    class Inner(Job):
+        def validation_step(self, batch, batch_idx):
+            if fails:
+                raise KeyError("mine")
+
+    def validate(_, trainer, *__):
+        if trainer.global_step == 8:
+            with suppress(KeyError):
+                jobs.trainer(trainer.profiler).validate(Inner(), loader(2), verbose=False)
+
+    validating = type("Validating", (L.Callback,), {hook: validate})()
+    reports = [r for r in fit(Job(forward={1: 2}), callbacks=[validating], max_epochs=3) if r.stage == "fit"]
+    assert [(r.epoch, r.complete, rows(r)[""]["steps"]) for r in reports] == [
+        (0, True, 6),
+        (1, True, 8),
+        (2, True, 8),
+    ]
+    assert jobs.self_ms(reports[2], tree="sampled") == {"training_step/blocks/1": 2}
+
+
+def named(report, name, tree):
+    return [row for row in report.rows() if row["path"][-1] == name and row["tree"] == tree]
+
+
+def total_ms(found):
+    return sum(row["cpu_ms"] * row["steps"] for row in found)
+
+
+@pytest.mark.parametrize("options", [{"every_n_steps": 1}, {"every_n_steps": 100}])
+@pytest.mark.parametrize("span", ["batch", "epoch"])
+def test_a_span_from_one_hook_to_another(clock, span, options):
+    hooks = {
+        f"on_train_{span}_start": lambda _, trainer, *__: trainer.profiler.start("x"),
+        f"on_train_{span}_end": lambda _, trainer, *__: trainer.profiler.stop("x"),
+    }
+    (report,) = fit(Job(forward={0: 12}), options=options, callbacks=[type("Span", (L.Callback,), hooks)()])
+    found = named(report, "x", "thread")
+    assert total_ms(found) == pytest.approx(8 * 12)
+    assert sum(row["calls"] for row in found) == (8 if span == "batch" else 1)
+    assert named(report, "x", "steps") == []
+
+
+def test_a_span_within_one_hook_is_a_region(clock):
+    class Spanning(Job):
+        def on_train_batch_start(self, *_):
+            self.trainer.profiler.start("x")
+            delay(3)
+            self.trainer.profiler.stop("x")
+
+    (report,) = fit(Spanning())
+    assert jobs.self_ms(report) == {"on_train_batch_start/x": 3}
+    assert named(report, "x", "thread") == []
+
+
+def test_a_stop_with_no_start_warns():
+    class Stray(Job):
+        def on_train_batch_start(self, *_):
+            self.trainer.profiler.stop("stray")
+
+    with pytest.warns(tp.TreeProfWarning, match="stray"):
+        (report,) = fit(Stray())
+    assert report.complete
+
+
+class SlowToStart(IterableDataset):
+    def __iter__(self):
+        delay(50)
+        for _ in range(6):
+            delay(1)
+            yield torch.ones(jobs.WIDTH)
+
+
+@pytest.mark.parametrize("phase", ["train", "val"])
+def test_an_unsized_iterables_first_fetch_is_the_same_row_in_every_epoch(clock, phase):
+    slow = DataLoader(SlowToStart())
+    train, val = (slow, None) if phase == "train" else (loader(), slow)
+    reports = fit(train=train, val=val, options={"warmup_steps": 0}, max_epochs=3)
+    assert [jobs.self_ms(report, "between") for report in reports] == [{"loader start-up": 51}] * 3
+    assert all(rows(report, phase)["data wait"]["max_ms"] <= 1 for report in reports)
+
+
+def test_optimizer_steps_where_the_strategy_accumulates(trace):
+    class Accumulating(SingleDeviceStrategy):
+        """As with DeepSpeed, Lightning calls the optimizer for every batch."""
+
+        handles_gradient_accumulation = True
+
+    capture = tp.Capture(2, 3, unit="optimizer", exit_after=True)
+    run = jobs.trainer(tp.TreeProfiler(capture=capture), strategy=Accumulating(), accumulate_grad_batches=2)
+    run.fit(Job(), loader())
+    assert (run.global_step, run.fit_loop.total_batch_idx + 1) == (3, 6)
+    assert len(trace.outline()) == 4, "a start, two batches and a stop"

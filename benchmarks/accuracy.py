@@ -6,10 +6,9 @@ import time
 from collections import Counter
 from typing import Any
 
-from lightning_treeprof._collectors.ops import collector as ops
-
 import lightning_treeprof as tp
 from lightning_treeprof import _torch_private as torch_private
+from lightning_treeprof._collectors.ops import collector as ops
 
 from . import kernels, workloads
 

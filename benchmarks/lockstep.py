@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning as L
 from greenlet import getcurrent, greenlet
+
 from lightning_treeprof import _patches
 from lightning_treeprof._collectors.modules import watching
 from lightning_treeprof._events import log

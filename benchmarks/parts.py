@@ -13,11 +13,11 @@ from typing import Any
 import lightning as L
 import torch
 from lightning.pytorch.profilers import SimpleProfiler
-from lightning_treeprof._events import log
-from lightning_treeprof._run.run import Run
 from torch import Tensor, nn
 
 import lightning_treeprof as tp
+from lightning_treeprof._events import log
+from lightning_treeprof._run.run import Run
 
 from . import lockstep, workloads
 
@@ -56,7 +56,7 @@ def _added_to_a_step(callbacks: int) -> dict[str, Any]:
         runner.callbacks = [L.Callback() for _ in range(callbacks)]
         runner.job.on_train_batch_end = runner.on_train_batch_end
     log.perf_counter_ns = runners["treeprof"].ns
-    while running := [lane for runner in runners.values() if not runner.result]:
+    while running := [runner for runner in runners.values() if not runner.result]:
         for runner in random.sample(running, len(running)):
             runner.take_turns()
     # Means over 200 steps, since the profiler adds that many up at once.

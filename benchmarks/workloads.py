@@ -16,10 +16,10 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from lightning_treeprof._collectors.modules import watching
 from torch import Tensor, nn
 
 import lightning_treeprof as tp
+from lightning_treeprof._collectors.modules import watching
 
 GPU_WORKLOADS = ("small-gpu", "efficientnet", "resnet50", "gpt2", "gpt2-compiled")
 CPU_WORKLOADS = ("small-cpu", "deep-cpu", "empty")

@@ -4,10 +4,10 @@ import threading
 
 from msgspec.structs import replace
 
-from .._record.model import MAX_DEPTH, Tree
+from .._record.model import Tree
 from .call_tree import CallTree
 from .labels import Label
-from .log import EventLog
+from .log import MAX_CARRIED, EventLog
 from .reducer import BETWEEN, Reducer
 from .rows import rows_of_timings
 from .stats import Timings, merge
@@ -20,6 +20,7 @@ class OtherThreads:
     """Each thread has a log of its own, below a root with the thread's name. A call counts once it ends."""
 
     def __init__(self) -> None:
+        self.has_unclosed_calls = False
         self._tree = CallTree()
         self._local = threading.local()
         self._timings: Timings = {}
@@ -31,8 +32,9 @@ class OtherThreads:
         if log is None:
             log = self._local.log = EventLog(self._tree)
             log.open(Label(threading.current_thread().name, "root"))
-        if log.top.depth > MAX_DEPTH:  # Regions that are never left.
-            log.move(log.top.at_depth(MAX_DEPTH))
+        if log.top.depth > MAX_CARRIED + 2:
+            self.has_unclosed_calls = True
+            log.move(log.top.at_depth(MAX_CARRIED + 1))
         return log
 
     def close(self, label: Label) -> None:

@@ -118,7 +118,7 @@ class Run:
             if step.observed:
                 self._start_observing(step)
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
 
     def optimizer_stepped(self) -> None:
         if (step := self._step) is not None:
@@ -346,9 +346,10 @@ class Run:
             yield (since := self.log.clock())
             self.log.charge(since)
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
+        """End the run at once, after a fault of the profiler's."""
         try:
             self.log.fail(error)
         finally:

@@ -62,6 +62,6 @@ class Snapshots:
             notes.append(overhead.why_over_budget(options, forced))
         if log.tree.overflowed:
             notes.append(f"Rows past the cap ({MAX_NAMED_ROWS:,} for annotations) are summed in [overflow].")
-        if log.has_unclosed_calls:
-            notes.append(f"Regions are entered and never left. Past {MAX_CARRIED}, they end with their step.")
+        if log.has_unclosed_calls or log.other_threads.has_unclosed_calls:
+            notes.append(f"Regions are entered and never left. Those over {MAX_CARRIED} deep are ended.")
         return replace(record, notes=tuple(notes))

@@ -1,15 +1,15 @@
 """Real processes over gloo, and the comparison of ranks."""
 
-import dataclasses
 import json
 
 import jobs
 import pytest
 import torch
 from jobs import Job, fit, load, loader, rows
+from msgspec.structs import replace
 
 from lightning_treeprof._analysis.spread import Summary, spread_of, summarize
-from lightning_treeprof._record.model import Straggler
+from lightning_treeprof._record.model import RankCost, Straggler
 
 SCRIPT = jobs.HERE / "distributed_job.py"
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
@@ -95,7 +95,7 @@ def record(clock):
         (*_, report) = fit(
             Job(forward={0: 5, 1: delays.get("block", 0)}), loader(ms=5 + delays.get("data", 0))
         )
-        return dataclasses.replace(report._record, rank=rank)
+        return replace(report._record, rank=rank)
 
     return make
 
@@ -104,7 +104,7 @@ def test_the_spread_and_its_straggler(record):
     spread = spread_of(map(summarize, [record(0), record(1, data=0.5), record(3, block=20)]), 5)
     assert spread.missing == (2, 4)
     assert spread.straggler == Straggler(3, "blocks.1 forward", "cpu", 20, 0)
-    assert spread.costs[0] == ("step", 10, 10.5, 30, 3)
+    assert spread.costs[0] == RankCost("step", 10, 10.5, 30, 3)
     assert spread_of(map(summarize, [record(0), record(1, data=0.5)]), 2).straggler is None
 
 

@@ -170,7 +170,7 @@ def test_a_failing_logger_warns_once_and_the_rest_is_written(lenient, recwarn):
         "_adapters.lightning.actions.interpret",
         "_adapters.lightning.patches._batch_size",
         "_adapters.lightning.job.find_ranks",
-        "_output.publisher.report_lines",
+        "_output.publisher.log_text",
     ],
 )
 def test_a_fault_inside_the_profiler_warns_once_and_changes_nothing(where, monkeypatch, recwarn):

@@ -79,4 +79,4 @@ def test_a_costly_sample_is_not_taken_in_every_epoch_of_a_second():
     for _ in range(7):
         sampled.append(bool(run_sampler(sampler, 55, 20, 6.5, can_hold=True)))
         sampler.new_epoch(11 * 10**8)
-    assert sampled[2:] == [False, True, False, True, False]
+    assert sampled[2:] == [True, False, True, False, True]

@@ -77,6 +77,7 @@ def fit_with_callback(ranks, switched_off):
     callbacks = [tp.TreeProfilerCallback()] if rank in ranks else []
     run = ddp(callbacks=callbacks, logger=CSVLogger("."))
     run.fit(Logging(), loader())
+    run.strategy.barrier()  # The store lives in rank 0.
     return run.global_step
 
 

@@ -94,7 +94,7 @@ class Actions(dict[str, AbstractContextManager[Any]]):
             if meaning != Meaning(None):
                 action = _Action(name, meaning, loops)
         except Exception as error:
-            loops.run.log.fail(error)
+            loops.run.fail(error)
         self[name] = action
         return action
 

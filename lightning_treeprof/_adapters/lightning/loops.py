@@ -43,7 +43,9 @@ class Loops:
         return self.run.publisher.folder or ""
 
     def _current_phase(self) -> str:
-        return _PHASES[self.trainer.state.stage.value]
+        # A resumed fit starts its loader before it has a stage.
+        stage = self.trainer.state.stage
+        return _PHASES[stage.value] if stage else "train"
 
     def loader_started(self, workers: int | None, *, has_fetched: bool) -> None:
         phase = self._current_phase()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..._events.call_tree import Node, unique_name
 from ..._events.rows import make_row
 from ..._events.stats import NEVER, Stats, Timings, WeightedStats
-from ..._record.model import Op, Row, Tree
+from ..._record.model import Kind, Op, Row, Tree
 from ..._windows import Ops
 from .events import Call, Events
 
@@ -99,7 +99,7 @@ class OpsTotals:
                 below = [(node, "", self._owners.get(node) or _Place(), position) for node in nodes]
             else:
                 low, high = (place.min_ns, place.max_ns) if place.max_ns >= 0 else (None, None)
-                kind = "overflow" if item is _OVERFLOW else "op"
+                kind: Kind = "overflow" if item is _OVERFLOW else "op"
                 figures = place.calls, place.self_ns, low, high
                 rows.append(Row(parent, name, kind, *figures, direction=rows[parent].direction, op=item))
             if place.children:

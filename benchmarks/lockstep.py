@@ -1,7 +1,9 @@
 """Trainers on one model that take turns in one thread, so that a machine's drift hits all alike."""
 
 import itertools
+import operator
 import time
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -26,11 +28,12 @@ class Runner(L.Callback):
         self.result: workloads.Fit | None = None
         self._fit = greenlet(lambda: workloads.fit(self.job, steps, epochs, profiler, self.callbacks))
         self._turn = turn
-        self._parked_ns = self._turn_ends = 0
+        self._turn_ends = 0
+        self._parked_ns = [0]
+        # Of built-ins alone, so that the profiler pays little more for it than for the real clock.
+        parked = iter(partial(self._parked_ns.__getitem__, 0), None)
+        self.ns = partial(next, map(operator.sub, iter(time.perf_counter_ns, None), parked))
         self._ended_at: list[float] = []
-
-    def ns(self) -> int:
-        return time.perf_counter_ns() - self._parked_ns
 
     def take_turns(self, count: int = 1) -> None:
         self._turn_ends += count * self._turn
@@ -56,7 +59,7 @@ class Runner(L.Callback):
             patch.apply()
         for running in logs:
             active.add(running)
-        self._parked_ns += time.perf_counter_ns() - start
+        self._parked_ns[0] += time.perf_counter_ns() - start
         self.job.trainer.should_stop = self.stop
 
 

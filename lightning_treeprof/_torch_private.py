@@ -47,10 +47,13 @@ def load_dynamo() -> None:
         import torch._dynamo  # noqa: F401
 
 
-def compile_callbacks() -> tuple[list[Any], list[Any]]:
-    """The lists of functions that Dynamo calls as a compilation starts and ends. Fallback: unused lists."""
-    handler = _find(sys.modules.get("torch._dynamo"), "callback_handler")
-    return _find(handler, "start_callbacks", []), _find(handler, "end_callbacks", [])
+def compile_announcers() -> list[tuple[Any, str]]:
+    """The methods that Dynamo calls as a compilation starts and ends. Fallback: it has no row.
+
+    Their lists of callbacks would not do, since `torch.compiler.reset()` empties them.
+    """
+    handler = _find(sys.modules.get("torch._dynamo.callback"), "CompilationCallbackHandler")
+    return [(handler, "run_start_callbacks"), (handler, "run_end_callbacks")]
 
 
 def is_recompilation(arguments: object) -> bool:

@@ -37,7 +37,7 @@ def installed():
         torch.nn.Module.__call__,
         torch.autograd._engine_run_backward,
         [c for c in gc.callbacks if "hypothesis" not in getattr(c, "__module__", "")],
-        list(torch_private.compile_callbacks()[0]),
+        [getattr(*method) for method in torch_private.compile_announcers()],
         _patches.held(),
         torch.autograd.profiler.record_function.__enter__,
         (active.on, list(modules.watching), list(active.logs), active.open_ranges),

@@ -47,9 +47,6 @@ class BackwardCollector(Collector):
     def begin_pass(self, outputs: Sequence[Any], *, retained: bool, partial_pass: bool) -> "_Pass | None":
         log = self.context.log
         caller = log.top
-        # On an ordinary step of one process, the adapter's own row may be all that a pass needs.
-        if caller.backward and not (log.observers or self.context.distributed):
-            return None
         # While compiling, torch runs backward passes of its own on fake tensors.
         if log.pauses.is_compiling():
             return None
@@ -174,11 +171,15 @@ def _begin(
             return None
         active.other_passes.add(thread := threading.get_ident())
         return partial(active.other_passes.discard, thread)
+    log = collector.context.log
+    # On an ordinary step of one process, the adapter's own row may be all that a pass needs.
+    if log.top.backward and not (log.observers or collector.context.distributed):
+        return None
     try:
         retained, inputs = torch_private.engine_arguments(args, kwargs)
         hooks = collector.begin_pass(outputs, retained=retained, partial_pass=bool(inputs))
     except Exception as error:
-        collector.context.log.fail(error)
+        log.fail(error)
         return None
     return hooks.end if hooks else None
 

@@ -140,7 +140,9 @@ class EventLog:
             self.top = self._carried()
             events += (self.top, now)
         events += (step or BETWEEN, now)
-        self.steps += step is not None
+        if step is not None:
+            step.end_ns = now
+            self.steps += 1
 
     def _carried(self) -> Frame:
         """Only a region can be around several steps. Any other open call was cut off by an exception."""

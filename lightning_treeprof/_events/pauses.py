@@ -3,17 +3,19 @@
 import gc
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial, wraps
 from itertools import repeat
 from threading import get_ident
 
 from .. import _torch_private as torch_private
-from .._patches import Listed, Patch
+from .._patches import Entry, Function, Listed, Patch, Wrapped
 from .labels import COMPILE, GC, RECOMPILE, Label
 from .reducer import Pause
 
 # Between two reductions. The time of older pauses stays with the rows that they interrupted.
 _MAX_STAMPS = 40_000
+
+_listening: dict["Pauses", None] = {}
 
 
 class Pauses:
@@ -24,20 +26,9 @@ class Pauses:
         self._clock = clock
         self._stamps: deque[tuple[int, int, Label, bool]] = deque(maxlen=_MAX_STAMPS)
         self._compiling: dict[int, tuple[int, int, Label, bool]] = {}
-        self._start_callbacks, ends = torch_private.compile_callbacks()
-        self._compile_patches = [
-            Listed(self._start_callbacks, self._compile_starts),
-            Listed(ends, self._compile_ends),
-        ]
 
     def patches(self) -> list[Patch]:
-        return [Listed(gc.callbacks, self._collection_callback()), *self._compile_patches]
-
-    def keep_listening(self) -> None:
-        """`torch.compiler.reset()` drops the callbacks."""
-        if self._compile_starts not in self._start_callbacks:
-            for patch in self._compile_patches:
-                patch.apply()
+        return [Listed(gc.callbacks, self._collection_callback()), Entry(_listening, self, None), *_dynamo()]
 
     def _collection_callback(self) -> Callable[..., object]:
         """Made of built-ins alone, so that it runs no Python.
@@ -52,13 +43,11 @@ class Pauses:
 
         return partial(getattr, type("Stamper", (), {"start": stamp(True), "stop": stamp(False)})())
 
-    @torch_private.never_compiled
-    def _compile_starts(self, arguments: object = None) -> None:
+    def compile_starts(self, arguments: object = None) -> None:
         label = RECOMPILE if torch_private.is_recompilation(arguments) else COMPILE
         self._compiling[get_ident()] = self._clock(), get_ident(), label, True
 
-    @torch_private.never_compiled
-    def _compile_ends(self, _: object = None) -> None:
+    def compile_ends(self, _: object = None) -> None:
         if start := self._compiling.pop(get_ident(), None):
             self._stamps.extend([start, (self._clock(), get_ident(), start[2], False)])
             self.compilations += 1
@@ -78,3 +67,21 @@ class Pauses:
     def forget_before(self, now: int) -> None:
         while self._stamps and self._stamps[0][0] < now:
             self._stamps.popleft()
+
+
+@cache
+def _dynamo() -> list[Patch]:
+    def wrap(listener: Function, announce: Function) -> Function:
+        @wraps(announce)
+        @torch_private.never_compiled
+        def tell_runs(handler: object, *args: object) -> None:
+            for pauses in list(_listening):
+                listener(pauses, *args)
+            announce(handler, *args)
+
+        return tell_runs
+
+    methods = zip(
+        torch_private.compile_announcers(), (Pauses.compile_starts, Pauses.compile_ends), strict=True
+    )
+    return [Wrapped(*method, partial(wrap, listener)) for method, listener in methods]

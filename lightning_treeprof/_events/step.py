@@ -20,6 +20,7 @@ class Step:
     phase: str
     index: int
     start_ns: int
+    end_ns: int
     mode: Mode | None = None
     window: Window | None = None
     # Whether it sees modules: it is sampled, in a window, or traced.

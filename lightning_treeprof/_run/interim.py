@@ -13,7 +13,7 @@ class Interim:
 
     def restart(self, now: int, batches: int) -> None:
         """`batches` is the run's count in the main phase."""
-        self._deadline, self._last_batch = now + self._period_ns, batches + self._period_steps
+        self.deadline, self._last_batch = now + self._period_ns, batches + self._period_steps
 
-    def is_due(self, phase: str, index: int, now: int) -> bool:
-        return now >= self._deadline or (index >= self._last_batch and phase == self._main_phase)
+    def steps_left(self, phase: str, index: int) -> float:
+        return self._last_batch - index if phase == self._main_phase else math.inf

@@ -44,6 +44,11 @@ class Run:
         self._options = options
         self._job = job
         self._step: Step | None = None
+        # Planning each step would cost more than timing it, so ordinary ones are planned many at a time:
+        # how many more need no plan, until when, and those of which the sampler has yet to hear.
+        self._skip = 0
+        self._skip_until = 0.0
+        self._skipped: list[Step] = []
         self._observers: list[Observer] = []
         self._collectors: list[Collector] = []
         self._sampler = Sampler(options.max_overhead, options.every_n_steps)
@@ -91,34 +96,50 @@ class Run:
 
         A `sole` step counts even if its batch never ends.
         """
-        log = self.log
+        log, ended, step = self.log, self._step, Step()
         try:
-            if log.failed:
+            step.loop = step.phase = phase
+            step.start_ns = now = log.clock()
+            is_usual = ended is not None and ended.counted and ended.loop == phase and not last
+            if ended and is_usual and self._skip > 0 and now < self._skip_until and not log.failed:
+                self._skip -= 1
+                log.end_step(ended, now)
+                self._skipped.append(ended)
+                self._batches[phase] = step.index = ended.index + 1
+                self._step = step
+            elif log.failed:
                 self.close(complete=False)
-            if not self.running:
-                return
-            now = log.clock()
-            # Work that is not too brief to time goes between the two steps.
-            worked = self._end_step(now)
-            step = Step()
-            step.loop = phase
-            step.index = index = self._batches[phase]
-            step.phase = "warmup" if phase == "train" and index < self._options.warmup_steps else phase
-            worked |= self._do_chores(step, now)
-            wanted = self._sampler.wants(phase if sole else step.phase, first, last)
-            if self._options.windows:
-                step.window, worked = self._schedule.before_step(phase), True
-            if (wanted or sole) and step.window is None:
-                self._plan_sample(step, last, sole)
-            step.observed = step.mode is not None or step.window is not None or self._options.nvtx
-            if worked or step.observed:
-                log.charge(now)
-                log.end_step(None, now := log.clock())
-            step.sole, step.start_ns, self._step = sole, now, step
-            if step.observed:
-                self._start_observing(step)
+            elif self.running:
+                self._plan(step, first, last, sole)
         except Exception as error:
             self.fail(error)
+
+    def _plan(self, step: Step, first: bool, last: bool, sole: bool) -> None:
+        log, options, now = self.log, self._options, step.start_ns
+        # Work that is not too brief to time goes between the two steps.
+        worked = self._end_step(now)
+        step.index = self._batches[step.loop]
+        if step.loop == "train" and step.index < options.warmup_steps:
+            step.phase = "warmup"
+        worked |= self._do_chores(step, now)
+        wanted = self._sampler.wants(step.loop if sole else step.phase, first, last)
+        if options.windows:
+            step.window, worked = self._schedule.before_step(step.loop), True
+        if (wanted or sole) and step.window is None:
+            self._plan_sample(step, last, sole)
+        step.observed = step.mode is not None or step.window is not None or options.nvtx
+        if not (step.observed or options.windows or self.publisher.pending or step.phase != step.loop):
+            until_chores = min(
+                -log.steps % _BATCH_STEPS or _BATCH_STEPS, self._interim.steps_left(step.loop, step.index)
+            )
+            self._skip = self._sampler.steps_to_skip(int(until_chores) - 1)
+            self._skip_until = min(self._reduce_at, self._interim.deadline)
+        if worked or step.observed:
+            log.charge(now)
+            log.end_step(None, now := log.clock())
+        step.sole, step.start_ns, self._step = sole, now, step
+        if step.observed:
+            self._start_observing(step)
 
     def optimizer_stepped(self) -> None:
         if (step := self._step) is not None:
@@ -141,6 +162,7 @@ class Run:
     def _end_step(self, now: int) -> bool:
         """Returns whether that took some work."""
         step, self._step, log = self._step, None, self.log
+        skipped, self._skipped, self._skip = self._skipped, [], 0
         if step is not None and step.sole:
             step.counted, step.phase = True, step.loop
         if self._observers:
@@ -148,26 +170,24 @@ class Run:
         log.end_step(step, now)
         if step is None:
             return False
+        compiled, self._compilations = log.pauses.compilations > self._compilations, log.pauses.compilations
+        for earlier in skipped:
+            self._sampler.step_done(earlier.end_ns - earlier.start_ns, earlier.stepped, not compiled)
+            self._sampler.wants(earlier.phase, first=False, last=False)
         usual_ns = self._sampler.usual_step_ns
         if step.counted:
             self._batches[step.loop] += 1
-            compiled, self._compilations = (
-                log.pauses.compilations != self._compilations,
-                log.pauses.compilations,
-            )
-            typical = not (compiled or (step.observed and step.is_probed))
-            self._sampler.step_done(now - step.start_ns, step.stepped, typical)
+            self._sampler.step_done(now - step.start_ns, step.stepped, not (compiled or step.is_probed))
         if step.observed:
             self._finish_observed(step, usual_ns, now)
         if step.counted and self._options.windows:
             self._schedule.after_step(step.loop, step.stepped)
-        return step.observed
+        return step.observed or bool(skipped)
 
     def _do_chores(self, step: Step, now: int) -> bool:
         """Returns whether there were any."""
         log = self.log
-        log.pauses.keep_listening()
-        is_due = self._interim.is_due(step.loop, step.index, now)
+        is_due = now >= self._interim.deadline or self._interim.steps_left(step.loop, step.index) <= 0
         if not (is_due or self.publisher.pending or now >= self._reduce_at or not log.steps % _BATCH_STEPS):
             return False
         self.publisher.poll()
@@ -327,6 +347,7 @@ class Run:
         """End the run. Returns its last record, once everything is written."""
         if not self.running:
             return self.publisher.last
+        self._skip = 0
         with self._undo, self.log.faults.guard("ending the profile"):
             try:
                 if not self.log.failed and self._has_more_to_write(complete=complete):

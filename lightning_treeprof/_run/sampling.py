@@ -62,12 +62,29 @@ class Sampler:
         self._series = series = self._all[phase, expects_optimizer]
         self._phase = phase
         if self._period is not None:
-            return series.index % self._period == 0
+            return self._is_drawn(series, series.index)
         if phase not in STEP_PHASES or (first and not last):
             return False
         if not series.due:
             series.forced = self._floor_is_due(series)
-        return series.forced or bool(series.due) or (series.index * _GOLDEN) % 1 < series.rate
+        return series.forced or bool(series.due) or self._is_drawn(series, series.index)
+
+    def steps_to_skip(self, most: int) -> int:
+        """How many of this phase's coming steps are sure not to be wanted, if the rates stay as they are."""
+        if self._phase not in STEP_PHASES and self._period is None:
+            return 0
+        # Any of them may be expected to step an optimizer, or not to.
+        for expects_optimizer in (True, False)[: 1 + (self._phase == "train" and self._accumulation > 1)]:
+            series = self._all[self._phase, expects_optimizer]
+            owes = series.taken < _FIRST_SAMPLES or (self._phase == "train" and not series.taken_this_epoch)
+            if self._period is None and (owes or series.due):
+                return 0
+            start = series.index + (series is self._series)
+            most = next((ahead for ahead in range(most) if self._is_drawn(series, start + ahead)), most)
+        return most
+
+    def _is_drawn(self, series: _Series, index: int) -> bool:
+        return (index * _GOLDEN) % 1 < series.rate if self._period is None else index % self._period == 0
 
     def _floor_is_due(self, series: _Series) -> bool:
         if series.taken < _FIRST_SAMPLES:

@@ -33,6 +33,9 @@ class Loops:
         self._phase = "train"
         self._batches = 0
         self._length: float = 0
+        # DeepSpeed is asked to step on every batch, and accumulates by itself.
+        accumulates = trainer.strategy.handles_gradient_accumulation
+        self.step_optimizer = self._step_unless_accumulating if accumulates else run.optimizer_stepped
 
     def install(self) -> None:
         self.run.number_epoch(self.trainer.current_epoch if self.stage == "fit" else 0)
@@ -73,11 +76,9 @@ class Loops:
         self._in_batch = True
         self.run.step(self._phase, not self._batches, self._batches + 1 == self._length)
 
-    def step_optimizer(self) -> None:
-        # DeepSpeed is asked to step on every batch, and accumulates by itself.
+    def _step_unless_accumulating(self) -> None:
         trainer = self.trainer
-        accumulates = trainer.strategy.handles_gradient_accumulation and trainer.fit_loop._should_accumulate()
-        if not (accumulates and trainer.lightning_module.automatic_optimization):
+        if not (trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization):
             self.run.optimizer_stepped()
 
     def end_batch(self) -> None:

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable
+from functools import cache
+from itertools import takewhile
 
 import torch
 
@@ -11,13 +13,17 @@ from .._events.step import Step
 from .._windows import Capture
 from . import nsight
 from .backward import run_in_autograd_thread
-from .base import Draft, WindowCollector
-from .ranges import pop, push, range_name, step_name
+from .base import Context, Draft, WindowCollector
+from .ranges import path_to, pop, push, range_name, step_name
 
 
 class NvtxCollector(WindowCollector):
     window_type = Capture
     spans_epochs = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._ranges_at = cache(_ranges_at)
 
     def open_window(self, window: Capture) -> None:
         if reason := nsight.why_unserved():
@@ -30,14 +36,7 @@ class NvtxCollector(WindowCollector):
     def observe(self, step: Step) -> Observer | None:
         if not (self.context.options.nvtx or isinstance(step.window, Capture)):
             return None
-        self.context.log.traced = True
-        return _StepRanges(step_name(step.loop, step.index), self._step_ended)
-
-    def _step_ended(self, ranges: "_StepRanges") -> None:
-        self.context.log.traced = False
-        for device in self.context.devices() if ranges.open_elsewhere else ():
-            if device.type == "cuda":
-                run_in_autograd_thread(device, ranges.close_here)
+        return _StepRanges(step, self.context, self._ranges_at)
 
     def report(self, draft: Draft) -> None:
         if self.context.options.nvtx and torch.cuda.is_initialized():
@@ -49,48 +48,45 @@ class NvtxCollector(WindowCollector):
 class _StepRanges(Observer):
     """Keeps each thread's open ranges equal to the path of the row that owns the time."""
 
-    def __init__(self, title: str, on_end: Callable[["_StepRanges"], None]) -> None:
-        self._on_end = on_end
+    def __init__(self, step: Step, context: Context, ranges_at: Callable[[Node, bool], list[Node]]) -> None:
+        self._context = context
+        self._ranges_at = ranges_at
         self._thread = threading.get_ident()
         self._open: dict[int, list[Node]] = {}
-        push(title)
+        context.log.traced = True
+        push(step_name(step))
 
     def move(self, frame: Frame) -> None:
         thread = threading.get_ident()
         opened = self._open.setdefault(thread, [])
-        # An autograd thread shows only what lies inside the pass; the training thread has the rest.
-        is_main = thread == self._thread
-        wanted = []
-        above: Node | None = frame.node
-        while above is not None and above.parent is not None and (is_main or _is_inside_pass(above)):
-            if _has_range(above):
-                while opened and opened[-1].depth > above.depth:
-                    opened.pop()
-                    pop()
-                if opened and opened[-1] is above:
-                    break
-                wanted.append(above)
-            above = above.parent
-        while opened and opened[-1] is not above:
+        wanted = self._ranges_at(frame.node, thread == self._thread)
+        while opened != wanted[: len(opened)]:
             opened.pop()
             pop()
-        for new in reversed(wanted):
-            push(range_name(new), new.label.color)
-            opened.append(new)
+        for node in wanted[len(opened) :]:
+            push(range_name(node), node.label.color)
+            opened.append(node)
 
-    def close_here(self) -> None:
+    def _close_here(self) -> None:
         for _ in self._open.pop(threading.get_ident(), ()):
             pop()
 
     def end(self) -> None:
-        self.close_here()
+        self._close_here()
         pop()
-        self._on_end(self)
+        self._context.log.traced = False
+        # An autograd thread has ranges left after an error in backward.
+        for device in self._context.devices() if any(self._open.values()) else ():
+            if device.type == "cuda":
+                run_in_autograd_thread(device, self._close_here)
 
-    @property
-    def open_elsewhere(self) -> bool:
-        """Whether an autograd thread has ranges left, as it does after an error in backward."""
-        return any(self._open.values())
+
+def _ranges_at(node: Node, in_training_thread: bool) -> list[Node]:
+    """An autograd thread shows only what lies inside the pass; the training thread has the rest."""
+    path = path_to(node)[1:]
+    if not in_training_thread:
+        path = list(takewhile(_is_inside_pass, reversed(path)))[::-1]
+    return [row for row in path if _has_range(row)]
 
 
 def _is_inside_pass(node: Node) -> bool:

@@ -9,6 +9,7 @@ import torch
 from .._events.active import active
 from .._events.call_tree import Node
 from .._events.labels import Label
+from .._events.step import Step
 
 _DEFAULT_COLOR = 0xFF5B8DB8
 
@@ -65,10 +66,19 @@ def close_standalone(label: Label) -> None:
         active.refresh()
 
 
+def path_to(node: Node | None) -> list[Node]:
+    """The rows from the root to this one."""
+    path = []
+    while node is not None:
+        path.append(node)
+        node = node.parent
+    return path[::-1]
+
+
 def range_name(node: Node) -> str:
     name = node.label.name
     return f"{name} {node.role}" if node.role else name
 
 
-def step_name(phase: str, index: int) -> str:
-    return f"step {index}" if phase == "train" else f"{phase} step {index}"
+def step_name(step: Step) -> str:
+    return f"step {step.index}" if step.loop == "train" else f"{step.loop} step {step.index}"

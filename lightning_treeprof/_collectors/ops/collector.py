@@ -13,13 +13,12 @@ from ..._events.labels import PROFILER
 from ..._events.log import Observer
 from ..._events.stats import Timings
 from ..._events.step import Step
-from ..._patches import Function, Wrapped, hold
+from ..._patches import Function, Listed, Wrapped, hold
 from ..._record.model import Trace, Tree
 from ..._windows import Ops
 from .. import nsight
 from ..base import Context, Draft, WindowCollector
 from ..gpu import devices
-from ..ranges import step_name
 from .events import MARK, Mark, parse
 from .trace import make_trace
 from .tree import OpsTotals
@@ -31,8 +30,10 @@ class _Recording(Observer):
     def __init__(self, window: Ops, own: Node, *, on_cuda: bool) -> None:
         self.window = window
         self.on_cuda = on_cuda
+        self.step: Step | None = None
         self.marks: list[Mark] = []
-        self.steps: list[tuple[str, Timings]] = []
+        # The steps that counted. Any other found no batch, or did not end inside the window.
+        self.steps: dict[Step, Timings] = {}
         self.undo = ExitStack()
         self.profile = torch.autograd.profiler.profile(
             use_device="cuda" if on_cuda else None,
@@ -44,16 +45,11 @@ class _Recording(Observer):
             experimental_config=torch_private.stack_config() if window.stacks else None,
         )
         self._own = own
-        self._step: Step | None = None
-        self._marks_kept = 0
-
-    def begin(self, step: Step) -> None:
-        self._step = step
 
     def _mark(self, node: Node | None) -> None:
-        if (step := self._step) is not None:
+        if (step := self.step) is not None:
             with torch_private.profiler_scope(f"{MARK}{len(self.marks)}"):
-                self.marks.append(Mark(node, step.loop, step_name(step.loop, step.index)))
+                self.marks.append(Mark(node, step))
 
     def move(self, frame: Frame) -> None:
         self._mark(frame.node)
@@ -63,15 +59,6 @@ class _Recording(Observer):
 
     def end(self) -> None:
         self._mark(None)
-
-    def keep_step(self, phase: str, timings: Timings) -> None:
-        self.steps.append((phase, timings))
-        self._step, self._marks_kept = None, len(self.marks)
-
-    def drop_step(self) -> None:
-        """It found no batch, or did not end inside the window."""
-        self.marks[self._marks_kept :] = [mark._replace(node=None) for mark in self.marks[self._marks_kept :]]
-        self._step = None
 
 
 class OpsCollector(WindowCollector):
@@ -89,7 +76,7 @@ class OpsCollector(WindowCollector):
     def open_window(self, window: Ops) -> str | None:
         on_cuda = any(device.type == "cuda" for device in self.context.devices())
         if torch_private.profiler_is_running() or _a_profiler_is_warming_up():
-            return self._give_up(_BUSY)
+            return self._give_up("another torch profiler is running. Stop it, or move the window.")
         if on_cuda and (tool := nsight.attached_tool()):
             return self._give_up(
                 f"{tool} holds the GPU's profiling interface. Record operators in a run without it."
@@ -101,9 +88,7 @@ class OpsCollector(WindowCollector):
         with devices.one_in_use():
             recording.profile.__enter__()
             self._recording = recording
-        _recording_now.append(self)
-        recording.undo.callback(_recording_now.remove, self)
-        hold(recording.undo, _MAKE_WAY)
+        hold(recording.undo, Listed(_recording_now, self), _MAKE_WAY)
         return None
 
     def _give_up(self, reason: str) -> str:
@@ -123,19 +108,21 @@ class OpsCollector(WindowCollector):
 
     def observe(self, step: Step) -> Observer | None:
         if self._recording is not None:
-            self._recording.begin(step)
+            self._recording.step = step
         return self._recording
 
     def finish(self, step: Step, timings: Timings, usual_ns: float, cost_ns: float) -> float:
         if self._recording is not None:
-            self._recording.keep_step(step.loop, timings) if step.counted else self._recording.drop_step()
+            self._recording.step = None
+            if step.counted:
+                self._recording.steps[step] = timings
         return 0.0
 
     def close_window(self) -> None:
         recording, self._recording = self._recording, None
         if recording is None:
             return
-        recording.drop_step()
+        recording.step = None
         with recording.undo, devices.one_in_use():
             recording.profile.__exit__(None, None, None)
         raw = torch_private.raw_events(recording.profile)
@@ -145,16 +132,19 @@ class OpsCollector(WindowCollector):
             self._add(recording, raw)
 
     def _add(self, recording: _Recording, raw: list[Any]) -> None:
+        for mark in recording.marks:
+            if mark.step not in recording.steps:
+                mark.node = None
         events = parse(raw, recording.marks, recording.window)
         has_gpu = recording.on_cuda and bool(events.kernels)
         if recording.on_cuda and not has_gpu:
             self._notes["torch's profiler gave no GPU records, so operators have host times only."] = None
-        for phase, timings in recording.steps:
-            self._totals.setdefault(phase, OpsTotals()).add_step(timings)
+        for step, timings in recording.steps.items():
+            self._totals.setdefault(step.loop, OpsTotals(step.loop)).steps.add(timings)
         log = self.context.log
-        for phase in dict.fromkeys(phase for phase, _ in recording.steps):
-            self._totals[phase].add_events(events, phase, recording.window, has_gpu=has_gpu)
-            self._trees[phase] = self._totals[phase].tree(phase, log.tree.root, log.epoch)
+        for phase in dict.fromkeys(step.loop for step in recording.steps):
+            self._totals[phase].add(events, recording.window, has_gpu=has_gpu)
+            self._trees[phase] = self._totals[phase].tree(log.tree.root, log.epoch)
         self._trace, is_cut = make_trace(events)
         if is_cut:
             self._notes[f"The stored trace holds the first {len(self._trace.spans):,} spans."] = None
@@ -168,7 +158,6 @@ class OpsCollector(WindowCollector):
         self._totals, self._trees, self._trace, self._notes = {}, {}, None, {}
 
 
-_BUSY = "another torch profiler is running. Stop it, or move the window."
 _recording_now: list[OpsCollector] = []
 
 

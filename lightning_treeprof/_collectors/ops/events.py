@@ -3,11 +3,12 @@
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.autograd import DeviceType  # type: ignore[attr-defined]
 
 from ..._events.call_tree import Node
+from ..._events.step import Step
 from ..._progress import progress
 from ..._torch_private import is_python_call
 from ..._windows import Ops
@@ -24,124 +25,108 @@ _HIDDEN = {
     "aten::output_nr",
     "aten::_version",
 }
+_MEMORY = "[memory]"
 _STACK_FRAMES = 8
 _PACKAGE = __name__.partition(".")[0]
 
 
-class Mark(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Mark:
+    """From here on, this row owns the time. `parse` adds the time and thread that torch saw."""
+
     node: Node | None  # None: outside the window's steps
-    phase: str
-    title: str
+    step: Step
+    time: int = 0
+    thread: int = 0
 
 
+@dataclass(slots=True, eq=False)
 class Call:
-    """One operator, runtime call or kernel."""
+    """One operator, runtime call, kernel or allocation."""
 
-    __slots__ = (
-        "name", "start", "end", "thread", "mark", "parent", "self_ns", "children",
-        "shapes", "stack", "flops", "flow", "is_scope", "place",
-    )  # fmt: skip
-
-    def __init__(self, name: str, start: int, end: int, thread: int) -> None:
-        self.name = name
-        self.start = start
-        self.end = end
-        self.thread = thread
-        self.mark = -1
-        self.parent: Call | None = None
-        self.self_ns = end - start
-        self.children = 0
-        self.shapes: str | None = None
-        self.stack: tuple[str, ...] | None = None
-        self.flops = self.flow = 0
-        self.is_scope = False
-        self.place: Any = None
-
-
-class Allocation(NamedTuple):
-    call: Call | None
-    mark: int
-    on_gpu: bool
-    nbytes: int
+    name: str
+    start: int
+    end: int
+    thread: int  # or a kernel's stream
+    mark: Mark | None = None  # None: no row ran it
+    parent: "Call | None" = None
+    merged_into: "Call | None" = None
+    children: int = 0
+    children_ns: int = 0
+    is_scope: bool = False
+    flow: int = 0  # shared by a kernel and its launch
+    caller_id: int = 0  # of the operator behind a kernel or runtime call
+    shapes: str | None = None
+    flops: int = 0
+    stack: tuple[str, ...] | None = None
+    autograd_node: tuple[int, int] | None = None  # its forward's thread and sequence number
+    is_backward: bool = False
+    nbytes: int = 0  # negative when freed
+    on_gpu: bool = False
 
 
 @dataclass
 class Events:
     marks: list[Mark]
-    times: list[int]
-    main_thread: int
     calls: list[Call]  # parents first
-    kernels: list[Call]  # `thread` is the stream
-    allocations: list[Allocation]
+    kernels: list[Call]
+    allocations: list[Call]
 
-    def thread_name(self, thread: int) -> str:
-        return "main" if thread == self.main_thread else "autograd"
+    def thread_name(self, call: Call) -> str:
+        return "main" if call.thread == self.marks[0].thread else "autograd"
 
 
 def parse(raw: list[Any], marks: list[Mark], window: Ops) -> Events:
-    seen: list[tuple[int, int, int]] = []  # each mark's time, number and thread
-    calls: list[Call] = []
+    operators: list[Call] = []
     by_id: dict[int, Call] = {}
-    runtime: list[tuple[Call, int]] = []
-    kernels: list[tuple[Call, int]] = []
-    memory: list[tuple[Call, bool, int]] = []
-    forward_stacks: dict[tuple[int, int], tuple[str, ...] | None] = {}
-    backward_calls: list[tuple[Call, tuple[int, int]]] = []
+    runtime: list[Call] = []
+    kernels: list[Call] = []
+    allocations: list[Call] = []
     cpu = DeviceType.CPU
-    detailed = window.shapes or window.flops or window.stacks
     for event in progress(raw, "reading operators"):
-        if window.stacks and is_python_call(event):
-            continue
-        name = event.name()
-        if name.startswith(MARK):
-            seen.append((event.start_ns(), int(name[len(MARK) :]), event.start_thread_id()))
-            continue
-        if name in _HIDDEN:
+        if (window.stacks and is_python_call(event)) or (name := event.name()) in _HIDDEN:
             continue
         call = Call(name, event.start_ns(), event.end_ns(), event.start_thread_id())
-        if name == "[memory]":
-            call.end = call.start
-            memory.append((call, event.device_type() != cpu, event.nbytes()))
-        elif event.device_type() != cpu:
+        on_gpu = event.device_type() != cpu
+        if name.startswith(MARK):
+            mark = marks[int(name.removeprefix(MARK))]
+            # The GPU's timeline can hold a later copy of a scope.
+            if not on_gpu:
+                mark.time, mark.thread = call.start, call.thread
+        elif name == _MEMORY:
+            call.end, call.nbytes, call.on_gpu = call.start, event.nbytes(), on_gpu
+            allocations.append(call)
+        elif on_gpu:
             if not event.is_user_annotation():
-                call.thread, call.flow = event.device_resource_id(), event.correlation_id()
-                kernels.append((call, event.linked_correlation_id()))
-        elif (link := event.linked_correlation_id()) or (name.startswith("cu") and "::" not in name):
-            call.flow = event.correlation_id()
-            runtime.append((call, link))
+                call.thread = event.device_resource_id()
+                call.flow, call.caller_id = event.correlation_id(), event.linked_correlation_id()
+                kernels.append(call)
+        elif (caller_id := event.linked_correlation_id()) or (name.startswith("cu") and "::" not in name):
+            call.flow, call.caller_id = event.correlation_id(), caller_id
+            runtime.append(call)
         elif not event.is_async() and event.end_thread_id() == call.thread:
-            call.is_scope = event.is_user_annotation()
+            _add_details(call, event, window)
             by_id[event.correlation_id()] = call
-            calls.append(call)
-            if detailed:
-                _add_details(call, event, window, forward_stacks, backward_calls)
+            operators.append(call)
 
-    seen.sort()
-    times = [time for time, _, _ in seen]
-    events = Events([marks[n] for _, n, _ in seen], times, seen[0][2] if seen else 0, [], [], [])
+    marks = sorted((mark for mark in marks if mark.time), key=lambda mark: mark.time)
+    times = [mark.time for mark in marks]
     # The runtime's own thread numbers are of another kind than torch's.
-    for call, link in runtime:
-        caller = by_id.get(link)
-        call.thread = caller.thread if caller else seen[max(0, bisect_right(times, call.start) - 1)][2]
-        calls.append(call)
-    _nest(events, calls + [call for call, _, _ in memory], [thread for _, _, thread in seen])
-    for call, key in backward_calls:
-        call.stack = forward_stacks.get(key, call.stack)
+    for call in runtime:
+        caller = by_id.get(call.caller_id) or marks[max(0, bisect_right(times, call.start) - 1)]
+        call.thread = caller.thread
+    everything = operators + runtime + allocations
+    for call in everything:
+        call.mark = _mark_of(call, marks, times)
+    calls = _nest([call for call in everything if call.mark])
     if window.stacks:
-        _inherit_backward_stacks(events.calls, {call for call, _ in backward_calls})
-    events.calls = [call for call in events.calls if call.name != "[memory]"]
-    events.allocations = [Allocation(call.parent, call.mark, gpu, nbytes) for call, gpu, nbytes in memory]
-    _link_kernels(events, kernels, by_id, {call.flow: call for call, _ in runtime})
-    return events
+        _give_backward_the_forward_stacks(operators, calls)
+    _link_kernels(kernels, by_id, {call.flow: call for call in runtime})
+    return Events(marks, calls, [kernel for kernel in kernels if kernel.mark], allocations)
 
 
-def _add_details(
-    call: Call,
-    event: Any,
-    window: Ops,
-    forward_stacks: dict[tuple[int, int], tuple[str, ...] | None],
-    backward_calls: list[tuple[Call, tuple[int, int]]],
-) -> None:
+def _add_details(call: Call, event: Any, window: Ops) -> None:
+    call.is_scope = event.is_user_annotation()
     if window.shapes and (shapes := event.shapes()):
         call.shapes = str(shapes)
     if window.flops:
@@ -150,84 +135,63 @@ def _add_details(
         frames = [f for f in event.stack() if not f.startswith(("<built-in", "nn.Module:")) and _is_users(f)]
         call.stack = tuple(frames[:_STACK_FRAMES]) or None
         if (number := event.sequence_nr()) >= 0:
-            if forward_thread := event.fwd_thread_id():
-                backward_calls.append((call, (forward_thread, number)))
-            else:
-                # Operators that make no node show the next node's number, so the last one is its maker.
-                forward_stacks[call.thread, number] = call.stack
+            call.is_backward = bool(forward_thread := event.fwd_thread_id())
+            call.autograd_node = forward_thread or call.thread, number
 
 
 def _is_users(frame: str) -> bool:
     return _PACKAGE not in frame and "torch/nn/modules/module.py" not in frame
 
 
-def _nest(events: Events, calls: list[Call], mark_threads: list[int]) -> None:
-    """Give each call its mark, its parent and its self time, and keep those inside the window's steps."""
-    times, marks = events.times, events.marks
+def _mark_of(call: Call, marks: list[Mark], times: list[int]) -> Mark | None:
+    following = bisect_right(times, call.start)
+    mark = marks[following - 1] if following else None
+    if following < len(marks) and (inside := marks[following]).time < call.end:
+        if call.name.startswith("autograd::engine::") and inside.thread == call.thread:
+            # The hook that marks a node's owner runs inside the engine's span for that node.
+            mark = inside if inside.node else mark
+        elif call.is_scope:
+            # Such as `Optimizer.step` around its closure: the tree has better rows for what it holds.
+            return None
+    return mark if mark and mark.node else None
+
+
+def _nest(calls: list[Call]) -> list[Call]:
+    """Give each call its parent. Returns those that get a row, parents first."""
     calls.sort(key=lambda call: (call.start, -call.end))
     stacks: defaultdict[int, list[Call]] = defaultdict(list)
-    nested: list[tuple[Call, Call | None]] = []
     for call in calls:
-        call.mark = mark = bisect_right(times, call.start) - 1
-        holds_mark = mark + 1 < len(times) and times[mark + 1] < call.end
-        if (
-            holds_mark
-            and call.name.startswith("autograd::engine::")
-            and mark_threads[mark + 1] == call.thread
-        ):
-            # The hook that marks a node's owner runs inside the engine's span for that node.
-            call.mark += marks[mark + 1].node is not None
-        elif holds_mark and call.is_scope:
-            # Such as `Optimizer.step` around its closure: the tree has better rows for what it holds.
-            call.mark = -1
-        if call.mark < 0 or marks[call.mark].node is None:
-            call.mark = -1
-            continue
         stack = stacks[call.thread]
         while stack and (stack[-1].end <= call.start or stack[-1].end < call.end):
             stack.pop()
-        outer = stack[-1] if stack else None
-        if outer is not None:
-            outer.self_ns -= call.end - call.start
-            outer.children += call.name != "[memory]"
-        nested.append((call, outer))
+        if stack:
+            outer = stack[-1]
+            outer.children_ns += call.end - call.start
+            outer.children += call.name != _MEMORY
+            if call.mark and outer.mark and call.mark.node is outer.mark.node:
+                call.parent = outer
         stack.append(call)
-    for call, outer in nested:
-        if outer is not None and outer.place is not None:
-            call.parent = outer = outer.place if _same_owner(marks, call, outer) else None
-        elif outer is not None and _same_owner(marks, call, outer):
-            call.parent = outer
-        else:
-            outer = None
-        if outer is not None and outer.name == call.name and outer.children == 1:
-            # An overload that only forwards to another is one call, as in torch's tables.
-            outer.self_ns += call.self_ns
-            outer.children, call.place = call.children, outer
-        else:
-            events.calls.append(call)
-
-
-def _same_owner(marks: list[Mark], call: Call, outer: Call) -> bool:
-    return marks[call.mark].node is marks[outer.mark].node
-
-
-def _inherit_backward_stacks(calls: list[Call], backward: set[Call]) -> None:
     for call in calls:
-        if call.parent in backward and call.parent is not None:
-            call.stack = call.parent.stack
-            backward.add(call)
+        parent = call.parent = call.parent and (call.parent.merged_into or call.parent)
+        if parent and parent.name == call.name and parent.children == 1:
+            # An overload that only forwards to another is one call, as in torch's tables.
+            parent.children, parent.children_ns, call.merged_into = call.children, call.children_ns, parent
+    return [call for call in calls if not call.merged_into and call.name != _MEMORY]
 
 
-def _link_kernels(
-    events: Events, kernels: list[tuple[Call, int]], by_id: dict[int, Call], launches: dict[int, Call]
-) -> None:
-    for kernel, link in kernels:
-        launch = launches.get(kernel.flow)
-        caller = by_id.get(link)
-        if launch is not None and launch.mark >= 0:
+def _give_backward_the_forward_stacks(operators: list[Call], calls: list[Call]) -> None:
+    # Operators that make no node show the next node's number, so the last one is its maker.
+    makers = {call.autograd_node: call for call in operators if not call.is_backward}
+    for call in calls:
+        if call.parent and call.parent.is_backward:
+            call.stack, call.is_backward = call.parent.stack, True
+        elif call.is_backward:
+            call.stack = makers.get(call.autograd_node, call).stack
+
+
+def _link_kernels(kernels: list[Call], operators: dict[int, Call], launches: dict[int, Call]) -> None:
+    for kernel in kernels:
+        if (launch := launches.get(kernel.flow)) and launch.mark:
             kernel.mark, kernel.parent = launch.mark, launch.parent
-        elif caller is not None and caller.mark >= 0:
-            kernel.mark, kernel.parent = caller.mark, caller.place or caller
-        else:
-            continue
-        events.kernels.append(kernel)
+        elif caller := operators.get(kernel.caller_id):
+            kernel.mark, kernel.parent = caller.mark, caller.merged_into or caller

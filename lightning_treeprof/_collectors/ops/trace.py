@@ -1,54 +1,45 @@
 """The timeline of an operator window, in the compact form that a report stores."""
 
+from collections.abc import Iterator
+
 from ..._events.call_tree import Node
 from ..._record.model import Span, Trace
-from ..ranges import range_name
+from ..ranges import path_to, range_name, step_name
 from .events import Events
 
 MAX_SPANS = 300_000
 
+# Start, end, name, category, track and flow.
+_Span = tuple[int, int, str, str, str, int]
+
 
 def make_trace(events: Events) -> tuple[Trace, bool]:
     """The trace, and whether it was cut at the limit."""
-    origin = events.times[0] if events.times else 0
     launched = {kernel.flow for kernel in events.kernels}
-    spans = _owner_spans(events)
+    spans = list(_owner_spans(events))
     for call in events.calls:
-        category = "launch" if call.flow in launched else "op"
-        flow = call.flow if category == "launch" else 0
-        spans.append((call.start, call.end, call.name, category, events.thread_name(call.thread), flow))
+        category, flow = ("launch", call.flow) if call.flow in launched else ("op", 0)
+        spans.append((call.start, call.end, call.name, category, events.thread_name(call), flow))
     spans += [(k.start, k.end, k.name, "kernel", f"GPU stream {k.thread}", k.flow) for k in events.kernels]
-    is_cut = len(spans) > MAX_SPANS
-    if is_cut:
+    if is_cut := len(spans) > MAX_SPANS:
         spans = sorted(spans)[:MAX_SPANS]
-    names: dict[str, int] = {}
-    index = names.setdefault
-    packed = [
-        Span(
-            index(name, len(names)),
-            index(kind, len(names)),
-            index(track, len(names)),
-            a - origin,
-            b - a,
-            flow,
-        )
-        for a, b, name, kind, track, flow in spans
-    ]
-    return Trace(tuple(names), tuple(packed)), is_cut
+    names = tuple(dict.fromkeys(text for span in spans for text in span[2:5]))
+    index = {name: position for position, name in enumerate(names)}
+    packed = tuple(
+        Span(index[name], index[category], index[track], start - events.marks[0].time, end - start, flow)
+        for start, end, name, category, track, flow in spans
+    )
+    return Trace(names, packed), is_cut
 
 
-def _owner_spans(events: Events) -> list[tuple[int, int, str, str, str, int]]:
-    spans: list[tuple[int, int, str, str, str, int]] = []
-    opened: list[tuple[Node, int, str]] = []
-    for time, (node, _, title) in zip(events.times, events.marks, strict=True):
-        if node is not None and node.label.kind == "profiler":
+def _owner_spans(events: Events) -> Iterator[_Span]:
+    opened: dict[Node, tuple[int, str]] = {}  # each with its start and name
+    for mark in events.marks:
+        if mark.node and mark.node.label.kind == "profiler":
             continue
-        while opened and (node is None or not opened[-1][0].is_above(node)):
-            ended, start, name = opened.pop()
-            spans.append((start, time, name, ended.label.kind, "modules and regions", 0))
-        entering = []
-        while node is not None and not (opened and opened[-1][0] is node):
-            entering.append((node, time, range_name(node) if node.parent else title))
-            node = node.parent
-        opened += reversed(entering)
-    return spans
+        path = path_to(mark.node)
+        while list(opened) != path[: len(opened)]:
+            node, (start, name) = opened.popitem()
+            yield start, mark.time, name, node.label.kind, "modules and regions", 0
+        for node in path[len(opened) :]:
+            opened[node] = mark.time, range_name(node) if node.parent else step_name(mark.step)

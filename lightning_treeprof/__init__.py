@@ -4,37 +4,22 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._adapters.lightning.callback import TreeProfilerCallback
-    from ._adapters.lightning.profiler import TreeProfiler
-    from ._adapters.loop import profile
-    from ._annotate.capture_range import capture_range
-    from ._annotate.functions import func
-    from ._annotate.iterators import iter
-    from ._annotate.regions import region
-    from ._annotate.settings import global_settings
-    from ._faults import TreeProfWarning
-    from ._output.report import Report, load
-    from ._record.codec import ReportError
-    from ._windows import Capture, Ops
+    from ._adapters.lightning.callback import TreeProfilerCallback as TreeProfilerCallback
+    from ._adapters.lightning.profiler import TreeProfiler as TreeProfiler
+    from ._adapters.loop import profile as profile
+    from ._annotate.capture_range import capture_range as capture_range
+    from ._annotate.iterators import iter as iter
+    from ._annotate.regions import func as func
+    from ._annotate.regions import region as region
+    from ._annotate.settings import global_settings as global_settings
+    from ._faults import TreeProfWarning as TreeProfWarning
+    from ._output.report import Report as Report
+    from ._output.report import load as load
+    from ._record.codec import ReportError as ReportError
+    from ._windows import Capture as Capture
+    from ._windows import Ops as Ops
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "Capture",
-    "Ops",
-    "Report",
-    "ReportError",
-    "TreeProfWarning",
-    "TreeProfiler",
-    "TreeProfilerCallback",
-    "capture_range",
-    "func",
-    "global_settings",
-    "iter",
-    "load",
-    "profile",
-    "region",
-]
 
 # Names load on first use, so that reading reports imports neither torch nor Lightning.
 _HOMES = {
@@ -46,7 +31,7 @@ _HOMES = {
     "TreeProfiler": "._adapters.lightning.profiler",
     "TreeProfilerCallback": "._adapters.lightning.callback",
     "capture_range": "._annotate.capture_range",
-    "func": "._annotate.functions",
+    "func": "._annotate.regions",
     "global_settings": "._annotate.settings",
     "iter": "._annotate.iterators",
     "load": "._output.report",
@@ -55,6 +40,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -5,7 +5,8 @@ import copy
 import dis
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, lru_cache
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 from types import CodeType, FrameType
 from typing import Any, TypeVar, overload
 
@@ -21,80 +22,79 @@ from .annotation import Annotation
 _T = TypeVar("_T")
 
 
+@dataclass(slots=True)
 class _Source:
-    """Tells an iterator that supplies batches from one that a step runs through, such as a list of layers."""
+    """What a proxy wraps."""
 
-    __slots__ = ("is_loader", "_first_step")
-
-    def __init__(self, is_loader: bool) -> None:
-        self.is_loader = is_loader
-        self._first_step: int | None = None
+    inner: Any
+    annotation: Annotation
+    is_loader: bool
+    first_step: int | None = None
 
     @never_compiled
     def classify(self) -> None:
-        """Called inside each `next`."""
+        """Inside a `next`: does it supply batches, or does a step run through it, as through layers?"""
         log = active.here()
         if log is None or log.top.label.part != "data" or not log.top.counted:
             return
-        node, first_step = log.top.node, self._first_step
+        node, first_step = log.top.node, self.first_step
         if self.is_loader or first_step not in (None, log.steps):
             node.unsampled.feeds_steps = True
         # A block with no steps runs through its batches too; there, only a module's iterator is no data.
         elif node.unsampled.feeds_steps is None and (node.scope or first_step):
             node.unsampled.feeds_steps = False
         if first_step is None:
-            self._first_step = log.steps
+            self.first_step = log.steps
 
 
 class _Proxy:
     """Passes on every attribute, such as `set_epoch` and `state_dict`, to what it wraps."""
 
     __slots__ = ("_treeprof",)
-    _treeprof: tuple[Any, Annotation, "_Source"]
+    _treeprof: _Source
 
-    def __init__(self, inner: Any, annotation: Annotation, is_loader: bool) -> None:
-        object.__setattr__(self, "_treeprof", (inner, annotation, _Source(is_loader)))
+    def __init__(self, source: _Source) -> None:
+        object.__setattr__(self, "_treeprof", source)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that an IterableDataset, say, still passes for one. No proxy can pass for a built-in type."""
-        inner = type(self._treeprof[0])
+        inner = type(self._treeprof.inner)
         return type(self) if inner.__module__ == "builtins" else inner
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_treeprof")[0], name)
+        return getattr(object.__getattribute__(self, "_treeprof").inner, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._treeprof[0], name, value)
+        setattr(self._treeprof.inner, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _wrap, self._treeprof[:2]
+        return _wrap, (self._treeprof.inner, self._treeprof.annotation)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        inner, annotation, _ = self._treeprof
-        return _wrap(copy.deepcopy(inner, memo), annotation)
+        return _wrap(copy.deepcopy(self._treeprof.inner, memo), self._treeprof.annotation)
 
     def __repr__(self) -> str:
-        return f"{self._treeprof[1].label.name} of {self._treeprof[0]!r}"
+        return f"{self._treeprof.annotation.label.name} of {self._treeprof.inner!r}"
 
 
 class _TimedIterator(_Proxy):
     __slots__ = ()
 
     def __iter__(self) -> Any:
-        inner, annotation, source = self._treeprof
+        source = self._treeprof
         # Some iterators start over here, or hand out another iterator.
-        fresh = builtins.iter(inner) if hasattr(inner, "__iter__") else inner
-        return self if fresh is inner else _wrap(fresh, annotation, source.is_loader)
+        fresh = builtins.iter(source.inner) if hasattr(source.inner, "__iter__") else source.inner
+        return self if fresh is source.inner else _wrap(fresh, source.annotation, source.is_loader)
 
     @passes_through
     def __next__(self) -> Any:
-        inner, annotation, source = self._treeprof
+        source = self._treeprof
         if is_dynamo_compiling() or not active.on:
-            return next(inner)
-        with annotation:
+            return next(source.inner)
+        with source.annotation:
             source.classify()
-            return next(inner)
+            return next(source.inner)
 
 
 class _TimedIterable(_Proxy):
@@ -102,12 +102,12 @@ class _TimedIterable(_Proxy):
 
     @passes_through
     def __iter__(self) -> Any:
-        inner, annotation, _ = self._treeprof
-        return builtins.iter(inner) if is_dynamo_compiling() else _wrap(builtins.iter(inner), annotation)
+        fresh = builtins.iter(self._treeprof.inner)
+        return fresh if is_dynamo_compiling() else _wrap(fresh, self._treeprof.annotation)
 
 
 def _forward(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self._treeprof[0], name)(*args)
+    return lambda self, *args: getattr(self._treeprof.inner, name)(*args)
 
 
 @cache
@@ -151,7 +151,7 @@ def _wrap(inner: Any, annotation: Annotation, is_loader: bool = False) -> Any:
         return loader
     names = tuple(name for name in _ON_THE_CLASS if hasattr(type(inner), name))
     base = _TimedIterator if hasattr(type(inner), "__next__") else _TimedIterable
-    return _proxy_class(base, names)(inner, annotation, is_loader)
+    return _proxy_class(base, names)(_Source(inner, annotation, is_loader))
 
 
 @lru_cache(maxsize=1_024)
@@ -168,11 +168,14 @@ def _assigned_name(code: CodeType, offset: int) -> str | None:
 
 
 @never_compiled
-def _annotate(iterable: Any, name: str | None, sync: bool, enabled: bool, caller: FrameType) -> Any:
+def _annotate(name: str | None, sync: bool, enabled: bool, caller: FrameType | None, iterable: Any) -> Any:
+    if is_dynamo_compiling():
+        return iterable
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(check.complaint("iterable", iterable, "an iterable"))
     if not enabled:
         return iterable
+    caller = caller or sys._getframe(1)  # A partial adds no frame.
     name = name or _assigned_name(caller.f_code, caller.f_lasti) or type(iterable).__name__
     return _wrap(iterable, Annotation(Label(f"next({name})", "region", part="data"), sync))
 
@@ -216,13 +219,6 @@ def iter(iterable: Any = None, name: str | None = None, *, sync: bool = False, e
     given = None if name is None else check.text("name", name)
     check.flag("sync", sync)
     check.flag("enabled", enabled)
-    if iterable is not None:
-        return _annotate(iterable, given, sync, enabled, sys._getframe(1))
-
-    @never_compiled
-    def annotate(iterable: Any) -> Any:
-        if is_dynamo_compiling():
-            return iterable
-        return _annotate(iterable, given, sync, enabled, sys._getframe(1))
-
-    return annotate
+    if iterable is None:
+        return partial(_annotate, given, sync, enabled, None)
+    return _annotate(given, sync, enabled, sys._getframe(1), iterable)

@@ -1,4 +1,4 @@
-"""`region`: a named stretch of the user's code."""
+"""`region` and `func`: a row for a block or a function of the user's."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -19,34 +19,36 @@ _CACHE_SIZE = 1_024
 
 
 class Region(Annotation):
-    __slots__ = ("_named",)
+    """An annotation that also decorates. The row of a decorated function has `suffix` after its name."""
 
-    def __init__(self, name: str | None, color: int | None, sync: bool) -> None:
-        label = Label("region" if name is None else check.text("name", name), "region", color=color)
-        super().__init__(label, check.flag("sync", sync))
-        self._named = name is not None
+    __slots__ = ("_name", "_suffix")
+
+    def __init__(self, name: str | None, suffix: str, color: int | None, sync: bool) -> None:
+        super().__init__(Label(name or "region", "region", color=color), sync)
+        self._name, self._suffix = name, suffix
 
     def __call__(self, function: _F) -> _F:
-        name = self.label.name if self._named else function_name(function)
-        return timed(function, name, self.label.color, self.sync)
+        name = self._name or function_name(function)
+        return timed(function, name + self._suffix, self.label.color, self.sync)
 
 
-class _Disabled(Region):
-    __slots__ = ()
-
-    @never_compiled
-    def __enter__(self) -> None:
-        pass
-
-    @never_compiled
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        pass
-
+class _Disabled(nullcontext[None]):
     def __call__(self, function: _F) -> _F:
         return function
 
 
-_cache: dict[object, Region] = {}
+def _make(
+    name: Any, suffix: str, color: str | int | None, color_id: int | None, sync: bool, enabled: bool
+) -> Any:
+    """A `Region`, or with a function for a name, that function decorated."""
+    is_bare = callable(name) or isinstance(name, classmethod)
+    given = None if is_bare or name is None else check.text("name", name)
+    made = Region(given, suffix, colors.resolve(color, color_id), check.flag("sync", sync))
+    decorator = made if check.flag("enabled", enabled) else _Disabled()
+    return decorator(name) if is_bare else decorator
+
+
+_cache: dict[object, Region | _Disabled] = {}
 
 
 @overload
@@ -85,11 +87,35 @@ def region(
         return _cache[key]
     except (KeyError, TypeError):
         pass
-    kind = Region if check.flag("enabled", enabled) else _Disabled
-    if callable(name):
-        return kind(None, colors.resolve(color, color_id), sync)(name)
-    made = kind(name, colors.resolve(color, color_id), sync)
-    if len(_cache) >= _CACHE_SIZE:
-        _cache.clear()
-    _cache[key] = made
+    made = _make(name, "", color, color_id, sync, enabled)
+    if name is None or isinstance(name, str):
+        if len(_cache) >= _CACHE_SIZE:
+            _cache.clear()
+        _cache[key] = made
     return made
+
+
+@overload
+def func(name: _F, /) -> _F: ...
+@overload
+def func(
+    name: str | None = None,
+    color: str | int | None = None,
+    color_id: int | None = None,
+    sync: bool = False,
+    enabled: bool = True,
+) -> Callable[[_F], _F]: ...
+def func(
+    name: Any = None,
+    color: str | int | None = None,
+    color_id: int | None = None,
+    sync: bool = False,
+    enabled: bool = True,
+) -> Any:
+    """Time a function, method, generator function or coroutine function; its row reads `name()`.
+
+    Use it bare (`@func`) or with `region`'s options. A generator is timed while it runs, one call for
+    each value asked of it. A coroutine is timed from start to finish, its waits included, except while
+    another annotated one runs.
+    """
+    return _make(name, "()", color, color_id, sync, enabled)

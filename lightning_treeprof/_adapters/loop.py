@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from functools import partial
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -28,6 +27,7 @@ from .._torch_private import never_compiled
 from .._windows import Capture, Ops
 from .optimizer_scope import time_optimizers
 
+_NO_CUDA = "use_cuda=True, but there is no CUDA device, so GPU times are absent."
 _NOTHING = Record("loop", run_id="", epoch=0, rank=0, complete=False, started=0.0, trees=())
 
 
@@ -80,9 +80,7 @@ class profile:
         self.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._stop(complete=error is None)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,9 +115,7 @@ class profile:
             model_has_row=True,
             devices=partial(_locate, self._model, self._use_cuda),
             outputs=Outputs(None if dirpath is None else os.fspath(dirpath)),
-            notes=["use_cuda=True, but there is no CUDA device, so GPU times are absent."]
-            if lacks_cuda
-            else [],
+            notes=[_NO_CUDA] if lacks_cuda else [],
             handles_sigterm=False,
         )
 
@@ -200,12 +196,8 @@ class profile:
             own.min_pct if min_pct is None else min_pct,
             own.sort_by if sort_by is None else sort_by,
         )
-        names = {
-            "allow": _names("allow", allow),
-            "block": _names("block", block),
-            "roots": _names("roots", roots),
-        }
-        lines = display_lines(self._current(), view, **names)
+        names = _names("allow", allow), _names("block", block), _names("roots", roots)
+        lines = display_lines(self._current(), view, *names)
         terminal.show(lines, color=None if color is None else check.flag("color", color))
 
 

@@ -34,26 +34,19 @@ class Schedule:
         """Open the window that the coming step starts, if any. Returns the window that it is in."""
         for window in self._mine:
             turn = repetition(window, self._index(window)) if window.phase == phase else None
-            if turn is None or (window, turn) in (self._open, self._refused):
-                continue
-            if self._open is not None:
-                self._refuse(window, turn, f"it overlaps {self._open[0]!r}. Move one of them.")
-            else:
+            if turn is not None and (window, turn) not in (self._open, self._refused):
                 self._start(window, turn)
         return self._open[0] if self._open else None
 
     def _start(self, window: Window, turn: int) -> None:
         self._refused = window, turn
         with self._faults.guard(f"opening {window!r}"):
-            if reason := self._mine[window].open_window(window):
-                self._refuse(window, turn, reason)
+            overlap = self._open and f"it overlaps {self._open[0]!r}. Move one of them."
+            if reason := overlap or self._mine[window].open_window(window):
+                self._reached.add(window)
+                self._faults.warn_once(f"{window!r} is skipped: {reason}")
             else:
                 self._open, self._refused = (window, turn), None
-
-    def _refuse(self, window: Window, turn: int, reason: str) -> None:
-        self._refused = window, turn
-        self._reached.add(window)
-        self._faults.warn_once(f"{window!r} is skipped: {reason}")
 
     def after_step(self, phase: str, stepped: bool) -> None:
         self._counts[phase] += 1

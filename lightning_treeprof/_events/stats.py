@@ -1,7 +1,10 @@
 """A row's times in one step, and its statistics over many, in constant space."""
 
+import copy
 import math
 from collections.abc import Sequence
+
+from msgspec import Struct
 
 from .call_tree import Node
 
@@ -11,11 +14,14 @@ NEVER = 2**63
 Variation = tuple[int | None, int | None, int | None, int | None]
 
 
-class Timing:
-    """One row in one step. Class defaults make a new one several times cheaper than `__init__` would."""
+class Timing(Struct, gc=False):
+    """One row in one step."""
 
-    self_ns = calls = children_ns = 0
-    min_ns, max_ns = NEVER, -1
+    self_ns: int = 0
+    children_ns: int = 0
+    calls: int = 0
+    min_ns: int = NEVER
+    max_ns: int = -1
 
 
 # Parents come before their children.
@@ -46,22 +52,16 @@ def merge(timings: Timings, into: Timings, *, without_modules: bool = False) -> 
     return into
 
 
-class Sums:
+class Sums(Struct, gc=False):
     """One row over many steps."""
 
-    __slots__ = ("self_ns", "self_squares", "total_ns", "total_squares", "calls", "min_ns", "max_ns")
-
-    def __init__(self, *values: int) -> None:
-        (
-            self.self_ns, self.self_squares, self.total_ns, self.total_squares,
-            self.calls, self.min_ns, self.max_ns,
-        ) = values or (0, 0, 0, 0, 0, NEVER, -1)  # fmt: skip
-
-    def copy(self) -> "Sums":
-        return Sums(
-            self.self_ns, self.self_squares, self.total_ns, self.total_squares,
-            self.calls, self.min_ns, self.max_ns,
-        )  # fmt: skip
+    self_ns: int = 0
+    self_squares: int = 0
+    total_ns: int = 0
+    total_squares: int = 0
+    calls: int = 0
+    min_ns: int = NEVER
+    max_ns: int = -1
 
 
 class Stats:
@@ -73,7 +73,7 @@ class Stats:
 
     def copy(self) -> "Stats":
         twin = Stats()
-        twin.steps, twin.rows = self.steps, {node: sums.copy() for node, sums in self.rows.items()}
+        twin.steps, twin.rows = self.steps, {node: copy.copy(sums) for node, sums in self.rows.items()}
         return twin
 
     def add(self, timings: Timings) -> int:

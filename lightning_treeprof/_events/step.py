@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+from msgspec import Struct
+
 from .._windows import Window
 
 
@@ -12,24 +14,22 @@ class Mode(Enum):
     PROBE = "probe"  # A collector may distort it, as holding the GPU does.
 
 
-class Step:
-    """The class holds what is usual, so that making one is cheap."""
-
+class Step(Struct, gc=False):
     # As the adapter named it, which is what windows count; and as reported, which may be "warmup".
     loop: str
     phase: str
-    index: int
     start_ns: int
-    end_ns: int
+    end_ns: int = 0
+    index: int = 0
     mode: Mode | None = None
     window: Window | None = None
     # Whether it sees modules: it is sampled, in a window, or traced.
-    observed = False
+    observed: bool = False
     # It counts only if it gets to the end of a batch: a fetch may find none, and a hook may fail.
-    counted = False
+    counted: bool = False
     # A block that never ends a batch is its run's only step.
-    sole = False
-    stepped = False  # an optimizer
+    sole: bool = False
+    stepped: bool = False  # an optimizer
     samples: int | None = None
 
     @property

@@ -27,7 +27,7 @@ from .schedule import Schedule
 from .snapshot import Snapshots
 
 # Events are added up this often. Together, with warm caches, that costs a fraction of doing it each step.
-_BATCH_STEPS, _BATCH_NS = 200, 2_000_000_000
+_BATCH_STEPS, _BATCH_NS = 500, 10_000_000_000
 
 
 class Run:
@@ -96,10 +96,9 @@ class Run:
 
         A `sole` step counts even if its batch never ends.
         """
-        log, ended, step = self.log, self._step, Step()
+        log, ended = self.log, self._step
         try:
-            step.loop = step.phase = phase
-            step.start_ns = now = log.clock()
+            step = Step(phase, phase, now := log.clock())
             is_usual = ended is not None and ended.counted and ended.loop == phase and not last
             if ended and is_usual and self._skip > 0 and now < self._skip_until and not log.failed:
                 self._skip -= 1

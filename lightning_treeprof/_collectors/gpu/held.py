@@ -73,11 +73,8 @@ class HeldStep(Observer):
             end = None
         self._visits[node] = visit = self._visits.get(node, 0) + 1
         key = self._phase, node, visit
-        self._interval = interval = Interval()
-        interval.node = node
-        interval.estimate = estimate = self._gpu.estimates.get(key) or self._gpu.remember(
-            key, (_UNKNOWN_NS,), False
-        )
+        estimate = self._gpu.estimates.get(key) or self._gpu.remember(key, (_UNKNOWN_NS,), False)
+        self._interval = interval = Interval(node, estimate)
         if not on_queue:
             interval.elsewhere = True
             interval.since = self._clock()

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from ..._events.call_tree import Node
 from ..._events.stats import Timings, timing_of
 from ..._progress import progress
@@ -14,19 +16,21 @@ _NEGLIGIBLE_NS = 30_000
 _NO_KERNEL_NS = 700  # no kernel runs in less
 
 
-class Interval:
-    """The time from one event to the next. The class holds what is usual, so that making one is cheap."""
+class Interval(Struct):
+    """The time from one event to the next."""
 
     node: Node
     estimate: Estimate
     # The event and the host time at which its open part began, and the segment's host time before that.
     start: Any = None
-    since = host_ns = 0
+    since: int = 0
+    host_ns: int = 0
     # The events around each part; an interval has several if it had to be held again.
     parts: tuple[tuple[Any, Any], ...] = ()
     # Host time of each finished segment; all but the interval's last ended in a synchronization.
     segments: tuple[int, ...] = ()
-    starved = elsewhere = False
+    starved: bool = False
+    elsewhere: bool = False
 
 
 class Reading:

@@ -21,7 +21,8 @@ import torch
 
 from . import overhead, parts, reading, workloads
 
-SUITES = ("overhead", "accuracy", "parts", "reading")
+SUITES = ("overhead", "alternating", "accuracy", "parts", "reading")
+_LAUNCH_BOUND = ("small-gpu", "efficientnet", "deep-cpu")
 
 
 def _cases(options: argparse.Namespace) -> list[tuple[str, tuple[Any, ...]]]:
@@ -32,6 +33,7 @@ def _cases(options: argparse.Namespace) -> list[tuple[str, tuple[Any, ...]]]:
     chosen = [name for name in parts.PARTS if name in (options.only or [name])]
     cases = {
         "overhead": a_round * options.rounds,
+        "alternating": [(name, min(options.max_seconds, 120)) for name in names if name in _LAUNCH_BOUND],
         "accuracy": [(name,) for name in names if name in on_gpu and "compiled" not in name],
         "parts": [(name,) for name in chosen for _ in range(1 if name == "memory" else options.rounds)],
         "reading": [(name,) for name in reading.PARTS if name in (options.only or [name])],
@@ -79,7 +81,7 @@ def main() -> int:
     results: dict[str, Any] = {"python": platform.python_version(), "torch": torch.__version__}
     failed = False
     for suite, arguments in cases:
-        name = "/".join([suite, *arguments[:2]])
+        name = "/".join([suite, *(argument for argument in arguments if isinstance(argument, str))])
         try:
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
                 result = pool.submit(_measure, suite, arguments).result()

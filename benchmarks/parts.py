@@ -1,5 +1,6 @@
 """The costs that a run's overhead is made of, and how they grow, on the CPU."""
 
+import functools
 import gc
 import itertools
 import random
@@ -16,7 +17,6 @@ from lightning.pytorch.profilers import SimpleProfiler
 from torch import Tensor, nn
 
 import lightning_treeprof as tp
-from lightning_treeprof._events import log
 from lightning_treeprof._run.run import Run
 
 from . import lockstep, workloads
@@ -47,21 +47,23 @@ def unsampled_step() -> dict[str, Any]:
 
 
 def _added_to_a_step(callbacks: int) -> dict[str, Any]:
-    job = workloads.make("empty")
-    profilers = {"none": None, "control": None, "treeprof": tp.TreeProfiler(), "simple": SimpleProfiler()}
+    job, unsampled = workloads.make("empty"), tp.TreeProfiler(every_n_steps=10**9)
+    profilers = {"none": None, "control": None, "treeprof": unsampled, "simple": SimpleProfiler()}
     # Turns are long, since putting the patches back after each empties Python's method caches.
-    runners = {name: lockstep.Runner(job, 10_001, 1, 50, profiler) for name, profiler in profilers.items()}
+    runners = {name: lockstep.Runner(job, 20_001, 1, 100, profiler) for name, profiler in profilers.items()}
     for runner in runners.values():
         # The runner ends its turns from the model's hook, so that it is not a callback itself.
+        # Under the name of Lightning's empty hook, that gets no row.
         runner.callbacks = [L.Callback() for _ in range(callbacks)]
-        runner.job.on_train_batch_end = runner.on_train_batch_end
-    log.perf_counter_ns = runners["treeprof"].ns
+        runner.job.on_train_batch_end = functools.wraps(runner.job.on_train_batch_end)(
+            functools.partial(runner.on_train_batch_end)
+        )
     while running := [runner for runner in runners.values() if not runner.result]:
         for runner in random.sample(running, len(running)):
             runner.take_turns()
-    # Means over 200 steps, since the profiler adds that many up at once.
+    # Means over 500 steps, since the profiler adds that many up at once.
     means = {
-        name: [1e6 * (end - start) / 200 for start, end in itertools.pairwise(runner.result.starts[::200])]
+        name: [1e6 * (end - start) / 500 for start, end in itertools.pairwise(runner.result.starts[::500])]
         for name, runner in runners.items()
     }
     base = means.pop("none")

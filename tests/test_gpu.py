@@ -3,15 +3,19 @@
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import sqlite3
 import subprocess
 import sys
 
 import jobs
+import processes
 import pytest
 import torch
 from jobs import Job, counts, fit, load, loader, rows
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -148,6 +152,72 @@ def test_side_streams_and_graph_capture():
     assert found["Sequential/0/linear"]["cuda_ms"] > 0
     assert found["Sequential/1"]["cuda_ms"] is found["captured"]["cuda_ms"] is None
     assert "side stream" in str(prof.report)
+
+
+def test_nothing_is_recorded_into_a_graph_captured_on_the_timed_stream(monkeypatch):
+    capturing = []
+    for owner, name in ((torch.cuda.Event, "record"), (torch.cuda.Event, "query"), (torch.cuda, "_sleep")):
+
+        def noting(*args, original=getattr(owner, name)):  # noqa: B008
+            capturing.append(torch.cuda.is_current_stream_capturing())
+            return original(*args)
+
+        monkeypatch.setattr(owner, name, noting)
+    model, stream = jobs.Net().cuda(), torch.cuda.Stream()
+    x = torch.ones(2, jobs.WIDTH, device="cuda")
+    torch.cuda.synchronize()
+    with torch.no_grad(), torch.cuda.stream(stream), tp.profile(model, every_n_steps=1) as prof:
+        for _ in range(6):
+            expected, graph = model(x), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=stream):
+                output = model(x)
+            graph.replay()
+            assert torch.equal(output, expected)
+            prof.step()
+    assert set(capturing) == {False}
+    assert "graph capture" in str(prof.report)
+
+
+ALLOCATOR = """
+#include <cuda_runtime_api.h>
+extern "C" void* take(size_t size, int, cudaStream_t) { void* p; cudaMalloc(&p, size); return p; }
+extern "C" void give(void* p, size_t, int, cudaStream_t) { cudaFree(p); }
+"""
+
+
+def fit_with_allocator(path):
+    allocator = torch.cuda.memory.CUDAPluggableAllocator(path, "take", "give")
+    torch.cuda.memory.change_current_allocator(allocator)
+    fit(**ON_GPU)
+
+
+def test_a_pluggable_allocator(tmp_path):
+    nvcc = shutil.which("nvcc") or pytest.skip("needs nvcc")
+    (tmp_path / "own.cc").write_text(ALLOCATOR)
+    subprocess.run([nvcc, "own.cc", "-o", "own.so", "-shared", "-Xcompiler", "-fPIC"], check=True)
+    processes.alone(fit_with_allocator, str(tmp_path / "own.so"))
+    (report,) = load(".")
+    assert rows(report, tree="sampled")["training_step/stem"]["left_bytes"] is None
+    assert "peak GPU memory" not in str(report)
+
+
+def fit_with_a_backlog():
+    class Behind(Job):
+        def on_train_batch_end(self, *_):
+            torch.cuda._sleep(10 * CYCLES)
+
+    # Each rank plays a node of its own, so that both can use the one GPU.
+    os.environ.update(LOCAL_RANK="0", NODE_RANK=os.environ["RANK"])
+    rank_zero_only.rank = int(os.environ["RANK"])
+    strategy = DDPStrategy(process_group_backend="gloo")
+    jobs.trainer(tp.TreeProfiler(), strategy=strategy, num_nodes=2, **ON_GPU).fit(Behind(), loader(40))
+
+
+def test_a_ranks_own_backlog_is_no_wait_for_other_ranks():
+    processes.on_two_ranks(fit_with_a_backlog)
+    first, second = (rows(report) for report in load("."))
+    for found in first, second:
+        assert found["wait for GPU"]["cpu_ms"] > max(10, found["wait for ranks"]["cpu_ms"])
 
 
 def test_a_graph_that_spans_cpu_and_gpu_keeps_nvtx_balanced(monkeypatch):

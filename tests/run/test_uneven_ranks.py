@@ -6,13 +6,15 @@ from pathlib import Path
 
 import jobs
 import pytest
+import torch
 from jobs import load, loader
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
-from processes import on_two_ranks
+from processes import on_two_ranks, our_warnings
 
 import lightning_treeprof as tp
+from lightning_treeprof._events.active import active
 
 COLLECTIVES = ("reduce", "barrier", "broadcast", "all_gather")
 
@@ -46,6 +48,43 @@ def test_one_trainer_logs_in_two_runs(stage):
     reports = load(".")
     assert [report.rank for report in reports] == [0, 1, 0, 1]
     assert len({report.run_id for report in reports}) == 2
+
+
+def fit_through_a_fault():
+    class Sabotaged(Logging):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 2 and self.global_rank == 1:
+                active.here().tree = None
+
+    del os.environ["TREEPROF_STRICT"]
+    run = ddp(tp.TreeProfiler(every_n_steps=1), max_epochs=2)
+    with our_warnings() as messages:
+        run.fit(Sabotaged(), loader())
+    return run.global_step, len(messages)
+
+
+def test_a_fault_on_one_rank_in_mid_run():
+    assert on_two_ranks(fit_through_a_fault) == [(8, 0), (8, 1)]
+
+
+def graphs_of_a_step_that_gathers(profiled):
+    class Gathering(jobs.Job):
+        def training_step(self, batch, batch_idx):
+            loss = self(batch).sum()
+            return loss + 0 * self.all_gather(loss.detach()).sum()
+
+    def train():
+        model = Gathering()
+        model.training_step = torch.compile(model.training_step, backend="eager")
+        ddp(tp.TreeProfiler(every_n_steps=2) if profiled else None).fit(model, loader())
+
+    return jobs.counts(train)[1]
+
+
+def test_a_compiled_step_that_calls_a_collective_has_the_same_graphs():
+    assert on_two_ranks(graphs_of_a_step_that_gathers, True) == on_two_ranks(
+        graphs_of_a_step_that_gathers, False
+    )
 
 
 def collectives_that_differ():

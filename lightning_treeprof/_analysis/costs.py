@@ -23,7 +23,7 @@ class Cost(Struct, gc=False):
     std_ms: float | None
     steps: int
     # How much more the samples had in this part of the step than ordinary steps do: possibly noise.
-    surplus_ms: float = 0.0
+    bias_ms: float = 0.0
     idle_ms: float | None = None
     syncs: float = 0.0
 
@@ -76,23 +76,23 @@ def costs_of(steps: Tree | None, sampled: Tree | None, clock: str) -> Costs:
 
 def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:
     pieces, keys = _split(sampled, steps)
-    has_waits = "idle_ns" in sampled.columns or "syncs" in sampled.columns
     for index, (key, path) in enumerate(zip(steps.keys, steps.paths, strict=True)):
         mine = pieces.get(path, [])
-        if not _is_split(sampled, path, mine):
+        # Sampled steps may have just this row too, rather than several or one inside a module.
+        if [sampled.paths[piece] for piece in mine] in ([], [path]):
             if (cost := _add(found, key, steps, index, CPU)) and mine:
                 _add_gpu_waits(cost, sampled, mine[0])
             continue
         usual = steps.ms(steps.rows[index].self_ns)
-        surplus = sampled.ms(sum(sampled.rows[piece].self_ns for piece in mine)) - usual
+        bias = sampled.ms(sum(sampled.rows[piece].self_ns for piece in mine)) - usual
         for piece in mine:
             if cost := _add(found, keys[piece], sampled, piece, CPU):
-                cost.surplus_ms = surplus if surplus > 0 else 0.0
-                if has_waits:
+                cost.bias_ms = bias if bias > 0 else 0.0
+                if sampled.columns:
                     _add_gpu_waits(cost, sampled, piece)
         # Work done only now and then, which the samples missed.
-        if -surplus > 0.3 * usual and (cost := _add(found, (UNSAMPLED, *key[1:]), steps, index, CPU)):
-            cost.ms = -surplus
+        if -bias > 0.3 * usual and (cost := _add(found, (UNSAMPLED, *key[1:]), steps, index, CPU)):
+            cost.ms = -bias
 
 
 def _split(sampled: Tree, steps: Tree | None) -> tuple[dict[Path, list[int]], list[Key]]:
@@ -110,14 +110,9 @@ def _split(sampled: Tree, steps: Tree | None) -> tuple[dict[Path, list[int]], li
         pieces.setdefault(owner, []).append(index)
     keys = list(sampled.keys)
     for path, (first, *rest) in pieces.items():
-        if rest and len(path) > 1 and not _is_split(sampled, path, [first]):
+        if rest and len(path) > 1 and sampled.paths[first] == path:
             keys[first] = (SELF, *keys[first][1:])
     return pieces, keys
-
-
-def _is_split(sampled: Tree, path: Path, pieces: list[int]) -> bool:
-    """Whether a row of an ordinary step is, on sampled steps, several rows or one inside a module."""
-    return len(pieces) > 1 or any(sampled.path(piece) != path for piece in pieces)
 
 
 def _add(found: Costs, key: Key, tree: Tree, index: int, clock: str) -> Cost | None:

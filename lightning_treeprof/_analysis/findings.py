@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from .._record.model import UNSAMPLED, Earlier, Key, Record
 from .costs import CUDA, Cost, Costs, standard_error
 from .metrics import Metrics
+from .rows import row_identity
 
 _ALWAYS, _AT_MOST, _CONSIDERED = 5, 8, 30
 _LEAST_SHARE = 0.01
@@ -37,12 +38,8 @@ class Finding(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         cost, tree = self.cost, self.cost.tree
-        found = {"name": cost.name, "phase": tree.phase, "tree": tree.tree, "path": tree.path(cost.index)}
-        found |= {
-            key: getattr(cost.row, key) for key in ("kind", "module", "class_name", "source", "direction")
-        }
-        figures = dict(zip(self._fields[2:], self[2:], strict=True))
-        return {**found, "clock": self.clock, "ms": cost.ms, **figures, "evidence": list(self.evidence)}
+        where = {"name": cost.name, **row_identity(tree, cost.index), "clock": self.clock, "ms": cost.ms}
+        return where | dict(zip(self._fields[2:], self[2:], strict=True)) | {"evidence": list(self.evidence)}
 
 
 def findings_of(metrics: Metrics) -> list[Finding]:
@@ -103,7 +100,7 @@ def _siblings_ms(cost: Cost, costs: Costs) -> float | None:
 
 
 def _exceeds(cost: Cost, base_ms: float, base_error_ms: float, ratio: float, notable_ms: float) -> bool:
-    sure_ms = cost.ms - cost.surplus_ms
+    sure_ms = cost.ms - cost.bias_ms
     # A row whose fastest call is slow is slow, however its slowest ones vary.
     row = cost.row
     fastest_ms = (row.min_ns or 0) / 1e6 * row.calls / cost.tree.steps

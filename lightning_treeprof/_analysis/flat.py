@@ -6,61 +6,48 @@ from typing import Any
 
 from .. import _checks as check
 from .._options import SORT_KEYS
-from .._record.model import PHASES, Record, Row, Tree
+from .._record.model import Record, Row, Tree
 from .costs import CPU, CUDA, row_name
 from .rows import ms, pick_tree
 
 GROUPS = ("name", "class", "shape", "stack", "thread")
-TREES = ("steps", "sampled", "ops", "thread")
 _DETAIL = {"shape": "shapes", "stack": "stack", "thread": "thread"}
 _Group = tuple[str, str, object]  # a name, a kind, and the detail that is grouped by
 
 
-def check_tree(phase: str | None, tree: str | None, clock: str | None) -> None:
-    options = ("phase", phase, PHASES), ("tree", tree, TREES), ("clock", clock, (CPU, CUDA))
-    for name, value, choices in options:
-        if value is not None:
-            check.choice(name, value, choices)
-
-
 def flat(
     record: Record,
-    *,
     group_by: str,
     sort_by: str,
     limit: int | None,
     top_level: bool,
     total: bool,
-    phase: str | None,
-    tree: str | None,
-    clock: str | None,
+    phase: str | None = None,
+    tree: str | None = None,
+    clock: str | None = None,
 ) -> list[dict[str, Any]]:
     check.choice("group_by", group_by, GROUPS)
     check.choice("sort_by", sort_by, (*SORT_KEYS, "share"))
-    check_tree(phase, tree, clock)
+    clock = None if clock is None else check.choice("clock", clock, (CPU, CUDA))
     limit = None if limit is None else check.integer("limit", limit, 0)
-    chosen = pick_tree(record, phase, tree)
-    if chosen is None:
+    if (chosen := pick_tree(record, phase, tree)) is None:
         return []
-    on_gpu = clock == "cuda" or (clock is None and chosen.gpu_steps > 0)
+    on_gpu = clock == CUDA or (clock is None and chosen.gpu_steps > 0)
     trees = [chosen]
     if group_by == "thread" and tree is None:
         trees += filter(None, [record.find(chosen.phase, "thread")])
-    whole_ns = (chosen.cuda_ns[0] if on_gpu else chosen.total_ns) or None
+    prefix, whole_ns = ("cuda_", chosen.cuda_ns[0]) if on_gpu else ("", chosen.total_ns)
     entries = [entry for t in trees for entry in _entries(t, group_by, check.flag("top_level", top_level))]
-    prefix = "cuda_" if on_gpu else ""
     for entry in entries:
-        lead = entry[f"{prefix}total_ms"]
-        entry["share"] = None if lead is None or whole_ns is None else lead * 1e6 / whole_ns
+        total_ms = entry[f"{prefix}total_ms"]
+        entry["share"] = total_ms * 1e6 / whole_ns if total_ms is not None and whole_ns else None
     if sort_by != "first":
         column = {"calls": "calls", "share": "share", "min": "min_ms", "max": "max_ms"}.get(sort_by)
         entries.sort(key=lambda entry: -(entry[column or f"{prefix}{sort_by}_ms"] or 0))
     entries = entries[:limit]
     if check.flag("total", total):
         sums = _figures(chosen.steps, chosen.total_ns, chosen.total_ns, chosen.cuda_ns[0], chosen.cuda_ns[0])
-        entries.append(
-            {**_label(group_by, "[total]", None, None), **sums, "share": 1.0 if whole_ns else None}
-        )
+        entries.append(_label(group_by, "[total]", None, None) | sums | {"share": 1.0 if whole_ns else None})
     return entries
 
 

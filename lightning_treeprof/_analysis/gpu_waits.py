@@ -18,7 +18,6 @@ class Wait(NamedTuple):
 
 
 class GpuWaits(NamedTuple):
-    busy: float
     waits: list[Wait]
     # The rows that synchronize, if that matters, and the idle time that would go if they did not.
     sync_rows: list[str]
@@ -26,7 +25,7 @@ class GpuWaits(NamedTuple):
 
 
 def gpu_waits(metrics: Metrics) -> GpuWaits | None:
-    """The measured idle time of an ordinary step, shared out as a replay of the held steps suggests."""
+    """The measured idle time of an ordinary step, shared out as a replay of the sampled steps suggests."""
     sampled, steps, busy, busy_ms = metrics.sampled, metrics.steps, metrics.gpu_busy, metrics.gpu_ms
     if busy is None or busy_ms is None or sampled is None or steps is None:
         return None
@@ -45,7 +44,7 @@ def gpu_waits(metrics: Metrics) -> GpuWaits | None:
     waits = sorted((w for w in waits if w.ms >= _LEAST_SHARE * steps.step_ms), key=lambda wait: -wait.ms)
     sync_ms = min(idle_ms, scale * sampled.ms(sampled.sync_idle_ns))
     syncing_matters = sync_ms >= _LEAST_SHARE * busy_ms / (busy or 1)
-    return GpuWaits(busy, waits[:2], [c.name for c in costs if syncing_matters and c.syncs >= 0.5], sync_ms)
+    return GpuWaits(waits[:2], [c.name for c in costs if syncing_matters and c.syncs >= 0.5], sync_ms)
 
 
 def _cause(cost: Cost) -> str:

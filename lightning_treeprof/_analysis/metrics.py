@@ -15,7 +15,7 @@ class Metrics:
         self.sampled = sampled = record.module_tree
         gpu_ns = sampled.cuda_ns[0] if sampled else None
         self.gpu_ms = sampled.ms(gpu_ns) if sampled and gpu_ns is not None else None
-        # The held steps' GPU time over the mean of the ordinary steps.
+        # The sampled steps' GPU time over the mean of the ordinary steps.
         self.gpu_busy: float | None = None
         if steps and steps.total_ns and self.gpu_ms is not None:
             self.gpu_busy = min(1.0, self.gpu_ms / steps.step_ms)

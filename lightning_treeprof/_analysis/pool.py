@@ -31,13 +31,9 @@ def _pooled_tree(trees: list[Tree], epoch: int) -> Tree:
     for path, found in places.items():
         same = [(tree.steps, tree.rows[index]) for tree, index in found]
         mean, std = _moments([(count, row.self_ns, row.self_std_ns) for count, row in same], steps)
-        sums = {
-            "calls": sum(row.calls for _, row in same),
-            "self_ns": round(mean * steps),
-            "self_std_ns": std,
-        }
-        parent = positions.get(path[:-1], -1)
-        rows.append(structs.replace(same[0][1], parent=parent, std_ns=None if rows else step_std, **sums))
+        calls, parent = sum(row.calls for _, row in same), positions.get(path[:-1], -1)
+        row = structs.replace(same[0][1], parent=parent, calls=calls, std_ns=None if rows else step_std)
+        rows.append(structs.replace(row, self_ns=round(mean * steps), self_std_ns=std))
     names = set.intersection(*(set(tree.percentiles) for tree in trees))
     return Tree(
         trees[0].phase,
@@ -58,10 +54,10 @@ def _pooled_columns(
     """An additive column is averaged over the epochs that measured it. Any other keeps its last value."""
     columns: dict[str, tuple[int | None, ...]] = {}
     for name in sorted({name for tree in trees for name in tree.columns}, key=is_additive):
-        spread = name.removesuffix("_ns") + "_std_ns"
+        std_name = name.removesuffix("_ns") + "_std_ns"
         values = [
             [
-                (t.steps, value, t.columns[spread][i] if spread in t.columns else None)
+                (t.steps, value, t.columns[std_name][i] if std_name in t.columns else None)
                 for t, i in found
                 if name in t.columns and (value := t.columns[name][i]) is not None
             ]
@@ -74,14 +70,15 @@ def _pooled_columns(
         moments = [_moments(found, measured) if found else None for found in values]
         columns[name] = tuple(None if pair is None else round(pair[0] * steps) for pair in moments)
         if name.endswith("_ns"):
-            columns[spread] = tuple(None if pair is None else pair[1] for pair in moments)
+            columns[std_name] = tuple(None if pair is None else pair[1] for pair in moments)
     return columns
 
 
 def _moments(epochs: list[tuple[int, int, int | None]], steps: int) -> tuple[float, int | None]:
-    """The mean per step and its spread, from each epoch's steps, sum and spread. Other steps took 0."""
+    """The mean per step and its standard deviation, from each epoch's steps, sum and deviation."""
     total = sum(amount for _, amount, _ in epochs)
     if steps < 2:
         return total, None
+    # The steps of the other epochs took 0, and add no squares.
     squares = sum((count - 1) * (std or 0) ** 2 + amount * amount / count for count, amount, std in epochs)
     return total / steps, round(math.sqrt(max(0.0, squares - total * total / steps) / (steps - 1)))

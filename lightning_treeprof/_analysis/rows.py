@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._record.model import Record, Tree, is_additive
+from .. import _checks as check
+from .._record.model import PHASES, TREES, Record, Tree, is_additive
 
 _COUNTERS = ("flops", "cpu_alloc_bytes", "cpu_free_bytes", "cuda_alloc_bytes", "cuda_free_bytes")
 # Columns that only the analysis reads.
@@ -17,6 +18,13 @@ def all_rows(record: Record) -> list[dict[str, Any]]:
     return [row for pair in zip(record.trees, columns, strict=True) for row in _rows(*pair, absent)]
 
 
+def row_identity(tree: Tree, index: int) -> dict[str, Any]:
+    """The keys that say which row is meant, in a finding too."""
+    names = ("kind", "module", "class_name", "source", "direction")
+    about = {name: getattr(tree.rows[index], name) for name in names}
+    return {"phase": tree.phase, "tree": tree.tree, "path": tree.paths[index], **about}
+
+
 def _rows(
     tree: Tree, columns: dict[str, Sequence[float | None]], absent: dict[str, None]
 ) -> Iterator[dict[str, Any]]:
@@ -25,10 +33,7 @@ def _rows(
         values = absent | {name: column[index] for name, column in columns.items()}
         flops, busy_ns = values.get("flops"), cuda_ns if tree.gpu_steps else tree.cpu_ns[index]
         released = {
-            "phase": tree.phase,
-            "tree": tree.tree,
-            "path": path,
-            **{name: getattr(row, name) for name in ("kind", "module", "class_name", "source", "direction")},
+            **row_identity(tree, index),
             "steps": tree.steps,
             "calls": row.calls,
             "cpu_ms": tree.ms(tree.cpu_ns[index]),
@@ -71,5 +76,9 @@ def ms(ns: int | None) -> float | None:
 
 def pick_tree(record: Record, phase: str | None = None, tree: str | None = None) -> Tree | None:
     """The tree asked for; by default the most detailed one of the main phase."""
+    if phase is not None:
+        check.choice("phase", phase, PHASES)
+    if tree is not None:
+        check.choice("tree", tree, dict.fromkeys((*TREES, *(stored.tree for stored in record.trees))))
     names = [tree] if tree else ["ops", "sampled", "steps"]
     return next(filter(None, (record.find(phase or record.phase, name) for name in names)), None)

@@ -32,15 +32,15 @@ class Summary(NamedTuple):
     parts: dict[str, float]
     # The costliest rows by clock, falling. A row that is not listed costs no more than the last.
     rows: dict[str, list[Entry]]
-    cut: dict[str, float]
+    cutoff_ms: dict[str, float]
 
     def to_bytes(self) -> bytes:
         return json.dumps(self, separators=(",", ":"), ensure_ascii=False).encode("utf-8", "replace")
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Summary":
-        rank, parts, rows, cut = json.loads(data)
-        return cls(rank, parts, {clock: [Entry(*entry) for entry in rows[clock]] for clock in rows}, cut)
+        rank, parts, rows, cutoff = json.loads(data)
+        return cls(rank, parts, {clock: [Entry(*entry) for entry in rows[clock]] for clock in rows}, cutoff)
 
 
 def summarize(record: Record) -> Summary:
@@ -53,15 +53,15 @@ def summarize(record: Record) -> Summary:
     count = _ROWS
     while True:
         rows = {clock: list(map(_entry, found[:count])) for clock, found in costs.items() if found}
-        cut = {clock: round(found[count].ms, 3) for clock, found in costs.items() if len(found) > count}
-        summary = Summary(record.rank, {name: round(ms, 4) for name, ms in parts.items()}, rows, cut)
+        cutoff = {clock: round(found[count].ms, 3) for clock, found in costs.items() if len(found) > count}
+        summary = Summary(record.rank, {name: round(ms, 4) for name, ms in parts.items()}, rows, cutoff)
         if len(summary.to_bytes()) <= MAX_SUMMARY_BYTES:
             return summary
         count //= 2
 
 
 def _entry(cost: Cost) -> Entry:
-    noise_ms = cost.surplus_ms + (3 * cost.error_ms if cost.tree.tree == "steps" else 0)
+    noise_ms = cost.bias_ms + (3 * cost.error_ms if cost.tree.tree == "steps" else 0)
     key, may_wait = zlib.crc32(ascii(cost.key).encode()), cost.row.kind in _MAY_WAIT
     return Entry(key, cost.name[-_NAME_LENGTH:], may_wait, round(cost.ms, 3), round(noise_ms, 3))
 
@@ -71,19 +71,12 @@ def spread_of(summaries: Iterable[Summary], world_size: int) -> Spread:
     present = {summary.rank: summary for summary in summaries}
     missing = tuple(rank for rank in range(min(world_size, 2**20)) if rank not in present)
     active = [summary for summary in present.values() if summary.parts]
-    costs = [
-        _rank_cost(name, {s.rank: s.parts[name] for s in active if name in s.parts})
-        for name in ("step", *PARTS)
-        if any(name in s.parts for s in active)
-    ]
+    costs = []
+    for name in ("step", *PARTS):
+        if by_rank := {summary.rank: summary.parts[name] for summary in active if name in summary.parts}:
+            times, slowest = by_rank.values(), max(by_rank, key=by_rank.__getitem__)
+            costs.append(RankCost(name, min(times), statistics.median(times), max(times), slowest))
     return Spread(len(present), missing, tuple(costs), _straggler(active) if len(active) > 1 else None)
-
-
-def _rank_cost(name: str, by_rank: dict[int, float]) -> RankCost:
-    slowest = max(by_rank, key=by_rank.__getitem__)
-    return RankCost(
-        name, min(by_rank.values()), statistics.median(by_rank.values()), by_rank[slowest], slowest
-    )
 
 
 def _straggler(summaries: list[Summary]) -> Straggler | None:
@@ -99,10 +92,8 @@ def _straggler(summaries: list[Summary]) -> Straggler | None:
                 if entry.ms >= notable_ms and (entry.key not in tops or entry.ms > tops[entry.key][0].ms):
                     tops[entry.key] = entry, summary
         for key, (entry, owner) in tops.items() if len(timed) > 1 else ():
-            pairs = zip(tables, timed, strict=True)
-            others_ms = statistics.median(
-                t.get(key, s.cut.get(clock, 0.0)) for t, s in pairs if s is not owner
-            )
+            others = ((t, s.cutoff_ms) for t, s in zip(tables, timed, strict=True) if s is not owner)
+            others_ms = statistics.median(t.get(key, cutoff.get(clock, 0.0)) for t, cutoff in others)
             excess_ms = entry.ms - entry.noise_ms - others_ms
             score = excess_ms * (0.5 if entry.may_wait else 1)
             is_notable = excess_ms >= notable_ms and entry.ms >= 1.5 * others_ms

@@ -1,8 +1,9 @@
 """Trees for display: the call tree as recorded, and the module tree that groups its rows by module."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -13,30 +14,49 @@ class Times(Struct, gc=False):
     """Milliseconds per step on one clock."""
 
     total: float = 0.0
-    own: float = 0.0
+    own: float | None = None  # None if it was not measured
     forward: float = 0.0
     backward: float = 0.0
+
+    @property
+    def is_measured(self) -> bool:
+        return self.own is not None or bool(self.total)
 
     def add(self, other: "Times", *, own: bool) -> None:
         self.total += other.total
         self.forward += other.forward
         self.backward += other.backward
-        self.own += other.own if own else 0.0
+        if own and other.own is not None:
+            self.own = (self.own or 0.0) + other.own
 
 
 class Item(Struct):
+    """A row as it is shown. It may stand for several of a tree's rows."""
+
     name: str
     row: Row | None
     cpu: Times
+    cuda: Times | None = None  # None throughout a tree that has no GPU times
     calls: float = 0.0  # per step
-    cuda: Times | None = None
-    own_cuda_absent: bool = False
     left_bytes: int | None = None
     index: int = -1
+    is_rest: bool = False  # stands for the siblings that are too small to show
     children: list["Item"] = []
 
-    def lead(self, on_gpu: bool) -> Times:
-        return (self.cuda or Times()) if on_gpu else self.cpu
+    @property
+    def times(self) -> Times:
+        """On the clock that the tree is sorted and cut by."""
+        return self.cuda or self.cpu
+
+    def add(self, other: "Item", *, own: bool) -> None:
+        """A child adds to the totals only. With `own`, the other is a row that this one stands for."""
+        self.cpu.add(other.cpu, own=own)
+        if self.cuda and other.cuda:
+            self.cuda.add(other.cuda, own=own)
+        if own:
+            self.calls += other.calls
+            if other.left_bytes is not None:
+                self.left_bytes = (self.left_bytes or 0) + other.left_bytes
 
     def matches(self, patterns: Sequence[str]) -> bool:
         row = self.row
@@ -47,14 +67,12 @@ class Item(Struct):
 def call_items(tree: Tree) -> list[Item]:
     items: list[Item] = []
     roots: list[Item] = []
-    for index, row in enumerate(tree.rows):
-        cpu = Times(tree.ms(tree.cpu_ns[index]), tree.ms(row.self_ns))
-        item = Item(row.name, row, cpu, row.calls / tree.steps, index=index)
-        if (cuda_ns := tree.cuda_ns[index]) is not None:
-            own_ns = tree.self_cuda_ns[index]
-            item.cuda, item.own_cuda_absent = Times(tree.ms(cuda_ns), tree.ms(own_ns or 0)), own_ns is None
-        items.append(item)
-        (items[row.parent].children if row.parent >= 0 else roots).append(item)
+    for index, (row, own_ns) in enumerate(zip(tree.rows, tree.self_cuda_ns, strict=True)):
+        cpu, cuda = Times(tree.ms(tree.cpu_ns[index]), tree.ms(row.self_ns)), None
+        if tree.gpu_steps:
+            cuda = Times(tree.ms(tree.cuda_ns[index] or 0), None if own_ns is None else tree.ms(own_ns))
+        items.append(Item(row.name, row, cpu, cuda, row.calls / tree.steps, index=index))
+        (items[row.parent].children if row.parent >= 0 else roots).append(items[-1])
     return roots
 
 
@@ -63,35 +81,25 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
 
     With `hook_is_root`, the step hook's and the backward pass's own time are the model's.
     """
-    on_gpu, per_step = bool(tree.gpu_steps), 1 / tree.steps / 1e6
     items: dict[tuple[str, ...], Item] = {}
-    links: list[tuple[Item, Item]] = []
     roots: list[Item] = []
 
     def make_item(key: tuple[str, ...], *, is_root: bool) -> Item:
-        """Keys are a module's name, then the names of regions. Missing holders are made on the way."""
-        missing = []
-        while key not in items:
-            missing.append(key)
-            if is_root or key == ("",):
-                break
+        """Keys are a module's name, then the names of regions. Missing parents are made on the way."""
+        missing = [key]
+        while not is_root and key != ("",) and key not in items:
             key = key[:-1] if len(key) > 1 else (key[0].rpartition(".")[0],)
-        holder = items.get(key)
-        for new in reversed(missing):
-            name = new[-1] if len(new) > 1 else new[0].rpartition(".")[2] or model or "model"
-            item = items[new] = Item(
-                name, None, Times(), cuda=Times() if on_gpu else None, own_cuda_absent=on_gpu
-            )
-            if holder:
-                holder.children.append(item)
-                links.append((holder, item))
-            else:
-                roots.append(item)
-            holder = item
-        assert holder is not None
-        return holder
+            missing.append(key)
+        siblings = items[missing.pop()].children if key in items else roots
+        for key in reversed(missing):
+            name = key[-1] if len(key) > 1 else key[0].rpartition(".")[2] or model or "model"
+            items[key] = Item(name, None, Times(), Times() if tree.gpu_steps else None)
+            siblings.append(items[key])
+            siblings = items[key].children
+        return items[key]
 
     keys: list[tuple[str, ...] | None] = []
+    per_step = 1 / tree.steps / 1e6
     for row, cuda_ns, left_bytes in zip(tree.rows, tree.self_cuda_ns, tree.column("left_bytes"), strict=True):
         key = above = keys[row.parent] if row.parent >= 0 else None
         if row.module is not None:
@@ -105,83 +113,56 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
         keys.append(key)
         if key is None:
             continue
-        is_own_row = key != above and row.kind != "backward"
         item = items.get(key) or make_item(key, is_root=not (hook_is_root or above or "." in key[0]))
-        if is_own_row and item.row is None:
-            item.row = row
-        backward = row.direction == "backward"
-        _add_own(item.cpu, row.self_ns * per_step, backward)
+        is_backward = row.direction == "backward"
+        _add_own(item.cpu, row.self_ns * per_step, is_backward)
         if item.cuda and cuda_ns is not None:
-            _add_own(item.cuda, cuda_ns * per_step, backward)
-            item.own_cuda_absent = False
-        if is_own_row and not backward:
-            item.calls += row.calls / tree.steps
-            if left_bytes is not None:
+            _add_own(item.cuda, cuda_ns * per_step, is_backward)
+        if key != above and row.kind != "backward":
+            item.row = item.row or row
+            item.calls += 0 if is_backward else row.calls / tree.steps
+            if left_bytes is not None and not is_backward:
                 item.left_bytes = (item.left_bytes or 0) + left_bytes
-    for holder, item in reversed(links):
-        holder.cpu.add(item.cpu, own=False)
-        if holder.cuda and item.cuda:
-            holder.cuda.add(item.cuda, own=False)
-    for item in items.values():
-        if item.own_cuda_absent and item.cuda and not item.cuda.total:
-            item.cuda = None
+    for item in reversed(items.values()):
+        for child in reversed(item.children):
+            item.add(child, own=False)
     return roots
 
 
-def _add_own(times: Times, ms: float, backward: bool) -> None:
-    times.own += ms
+def _add_own(times: Times, ms: float, is_backward: bool) -> None:
+    times.own = (times.own or 0.0) + ms
     times.total += ms
-    if backward:
+    if is_backward:
         times.backward += ms
     else:
         times.forward += ms
 
 
-def every(items: Sequence[Item]) -> Iterator[Item]:
+def _walk(items: Sequence[Item], stop_at: Sequence[str] = ()) -> Iterator[Item]:
+    """Parents first, and no deeper than a row that matches `stop_at`."""
     stack = list(reversed(items))
     while stack:
         yield (item := stack.pop())
-        stack += reversed(item.children)
+        stack += () if item.matches(stop_at) else reversed(item.children)
 
 
-def outermost(items: Sequence[Item], patterns: Sequence[str]) -> list[Item]:
-    found, stack = [], list(reversed(items))
-    while stack:
-        item = stack.pop()
-        if item.matches(patterns):
-            found.append(item)
-        else:
-            stack += reversed(item.children)
-    return found
+def outermost(items: list[Item], patterns: Sequence[str] | None) -> list[Item]:
+    return items if patterns is None else [item for item in _walk(items, patterns) if item.matches(patterns)]
 
 
-def filtered(items: Sequence[Item], allow: Sequence[str] | None, block: Sequence[str] | None) -> list[Item]:
+def filtered(items: list[Item], allow: Sequence[str] | None, block: Sequence[str] | None) -> list[Item]:
     """Drops rows in place. Those that stay keep their true times."""
-    holder = Item("", None, Times(), children=list(items))
+    top = Item("", None, Times(), children=items)
     if block:
-        for item in every([holder]):
+        for item in _walk([top]):
             item.children = [child for child in item.children if not child.matches(block)]
     if allow is not None:
-        inside = {id(item) for item in every(outermost(holder.children, allow))}
-        for item in reversed(list(every([holder]))):
-            if id(item) not in inside:
-                item.children = [child for child in item.children if id(child) in inside or child.children]
-    return holder.children
+        for item in reversed([item for item in _walk([top], allow) if not item.matches(allow)]):
+            item.children = [child for child in item.children if child.children or child.matches(allow)]
+    return top.children
 
 
-def sort_key(sort_by: str, on_gpu: bool) -> Callable[[Item], float]:
-    keys: dict[str, Callable[[Item], float]] = {
-        "total": lambda item: -item.lead(on_gpu).total,
-        "self": lambda item: -item.lead(on_gpu).own,
-        "calls": lambda item: -item.calls,
-        "min": lambda item: -((item.row and item.row.min_ns) or 0),
-        "max": lambda item: -((item.row and item.row.max_ns) or 0),
-        "mean": lambda item: -item.lead(on_gpu).total / (item.calls or 1),
-    }
-    return keys.get(sort_by, lambda item: 0.0)
-
-
-def fold(siblings: Sequence[Item], on_gpu: bool) -> list[Item]:
+def fold(siblings: Sequence[Item]) -> list[Item]:
     """Siblings of one class and of similar times become one row. An outlier, on any clock, stays."""
     classes: dict[str, list[Item]] = {}
     for item in siblings:
@@ -189,51 +170,37 @@ def fold(siblings: Sequence[Item], on_gpu: bool) -> list[Item]:
             classes.setdefault(item.row.class_name, []).append(item)
     replaced: dict[int, Item | None] = {}
     for members in classes.values():
-        if len(members) >= 3 and len(similar := _similar(members, on_gpu)) >= 3:
+        if len(members) >= 3 and len(similar := _similar(members)) >= 3:
             replaced.update(dict.fromkeys(map(id, similar)))
-            replaced[id(similar[0])] = summed(similar, keep_children=True)
+            replaced[id(similar[0])] = summed(similar)
     return [kept for item in siblings if (kept := replaced.get(id(item), item))]
 
 
-def _similar(members: list[Item], on_gpu: bool) -> list[Item]:
+def _similar(members: list[Item]) -> list[Item]:
     similar = members
-    for clock in {False, on_gpu}:
-        slack = 0.25 * statistics.median(item.lead(clock).total for item in members)
-        for part in ("forward", "backward"):
-            middle = statistics.median(getattr(item.lead(clock), part) for item in members)
-            # Host times of a GPU job are noisy, so only a gross outlier counts there.
-            bound = (0.5 * middle + slack) * (1 if clock == on_gpu else 6)
-            similar = [item for item in similar if abs(getattr(item.lead(clock), part) - middle) <= bound]
+    # Host times of a GPU job are noisy, so only a gross outlier counts there.
+    for clock, tolerance in ({"cuda": 1, "cpu": 6} if members[0].cuda else {"cpu": 1}).items():
+        slack = 0.25 * statistics.median(map(attrgetter(f"{clock}.total"), members))
+        for ms_of in (attrgetter(f"{clock}.forward"), attrgetter(f"{clock}.backward")):
+            middle = statistics.median(map(ms_of, members))
+            bound = (0.5 * middle + slack) * tolerance
+            similar = [item for item in similar if abs(ms_of(item) - middle) <= bound]
     return similar
 
 
-def summed(members: Sequence[Item], *, keep_children: bool) -> Item:
-    """One row for several. Children of the same name are summed too."""
-    result = _sum_of(members)
-    result.name = _listing([member.name for member in members])
-    pending = [(result, members)] if keep_children else []
+def summed(members: Sequence[Item], *, is_rest: bool = False) -> Item:
+    """One row for several. Children of the same name are summed too, unless they will not be shown."""
+    name, on_gpu = _listing([member.name for member in members]), members[0].cuda
+    result = Item(name, None if is_rest else members[0].row, Times(), on_gpu and Times(), is_rest=is_rest)
+    pending = [(result, members)]
     for item, parts in pending:
         by_name: dict[str, list[Item]] = {}
         for part in parts:
-            for child in part.children:
+            item.add(part, own=True)
+            for child in () if is_rest else part.children:
                 by_name.setdefault(child.name, []).append(child)
-        item.children = [_sum_of(group) for group in by_name.values()]
+        item.children = [Item(c.name, c.row, Times(), on_gpu and Times()) for c, *_ in by_name.values()]
         pending += zip(item.children, by_name.values(), strict=True)
-    return result
-
-
-def _sum_of(members: Sequence[Item]) -> Item:
-    first = members[0]
-    result = Item(first.name, first.row, Times(), own_cuda_absent=True, index=first.index)
-    for member in members:
-        result.calls += member.calls
-        result.cpu.add(member.cpu, own=True)
-        result.own_cuda_absent &= member.own_cuda_absent
-        if member.cuda:
-            result.cuda = result.cuda or Times()
-            result.cuda.add(member.cuda, own=True)
-        if member.left_bytes is not None:
-            result.left_bytes = (result.left_bytes or 0) + member.left_bytes
     return result
 
 

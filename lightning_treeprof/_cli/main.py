@@ -10,7 +10,6 @@ from importlib import import_module
 from typing import Any
 
 from .. import __version__
-from .._analysis.compare import Incomparable
 from .._analysis.flat import GROUPS
 from .._options import SORT_KEYS
 from .._record.model import MAIN_PHASE
@@ -22,8 +21,9 @@ _CANNOT = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    module, name = arguments.handler
-    handler: Callable[[argparse.Namespace], int] = getattr(import_module(module, __package__), name)
+    # Launching needs slow imports that reading does not.
+    module = import_module(".launch" if arguments.action in ("run", "nsys") else ".read", __package__)
+    handler: Callable[[argparse.Namespace], int] = getattr(module, arguments.action)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
@@ -32,8 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, ImportError) as error:
-        prefix = "cannot compare the runs: " if isinstance(error, Incomparable) else ""
-        print(f"treeprof: {prefix}{printable(str(error))}", file=sys.stderr)
+        print(f"treeprof: {printable(str(error))}", file=sys.stderr)
         return _CANNOT
 
 
@@ -72,22 +71,18 @@ def _parser() -> argparse.ArgumentParser:
         prog="treeprof", description="Profile a Lightning script, and read reports."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="action", required=True, metavar="COMMAND")
 
-    def command(module: str, name: str, summary: str) -> Callable[..., Any]:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(handler=(module, name))
-        return sub.add_argument
+    def command(name: str, summary: str) -> Callable[..., Any]:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False).add_argument
 
     windows = {"type": _window, "action": "append", "metavar": "START:STOP"}
-    add = command(".launch", "run", "Profile an unmodified Lightning script.")
+    add = command("run", "Profile an unmodified Lightning script.")
     add("--nvtx", action="store_true", help="emit NVTX ranges on every step")
     add("--ops", help="record operators for these batches", **windows)
     _add_launching(add)
 
-    add = command(
-        ".launch", "nsys", "Profile a Lightning script, and capture some steps with Nsight Systems."
-    )
+    add = command("nsys", "Profile a Lightning script, and capture some steps with Nsight Systems.")
     add("--steps", required=True, help="may be repeated", **windows)
     add("--ranks", type=_ranks, default=[0], help="'all' or a list such as 0,1 (default: 0)")
     add("--exit-after", action="store_true", help="stop training after the last window")
@@ -96,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cpu-sampling", action="store_true", help="let nsys sample CPU stacks too")
     _add_launching(add)
 
-    add = command(".read", "show", "Print a report; by default the newest run's last epoch.")
+    add = command("show", "Print a report; by default the newest run's last epoch.")
     add("run", metavar="RUN", help="a report file, or any folder above some")
     _add_choosing(add)
     add("--focus", metavar="MODULE", help="show one module, such as blocks.6; * is a wildcard")
@@ -108,21 +103,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--top-level", action="store_true", help="keep the flat table to top-level rows")
     add("--limit", type=_count, default=40, help="the most rows in the flat table (default: 40)")
 
-    add = command(".read", "diff", "Compare two runs or epochs row by row, largest change first.")
+    add = command("diff", "Compare two runs or epochs row by row, largest change first.")
     add("before", metavar="BEFORE")
     add("after", metavar="AFTER", nargs="?", help="without it, BEFORE's last two epochs are compared")
     add("--limit", type=_count, default=20, help="the most rows to show (default: 20)")
     _add_comparing(add)
 
-    add = command(
-        ".read", "check", "Exit 0 for a pass, 1 for a regression, 2 for runs that cannot be compared."
-    )
+    add = command("check", "Exit 0 for a pass, 1 for a regression, 2 for runs that cannot be compared.")
     add("before", metavar="BEFORE")
     add("after", metavar="AFTER")
     add("--max-regression", type=_percentage, default=0.1, metavar="PCT", help="of the step (default: 10%%)")
     _add_comparing(add)
 
-    add = command(".read", "export", "Write a run as a table, a page, folded stacks or a trace.")
+    add = command("export", "Write a run as a table, a page, folded stacks or a trace.")
     add("run", metavar="RUN")
     add("--format", choices=FORMATS, help="by default, what the output's suffix says")
     add("-o", "--output", metavar="FILE", help="by default, standard output")
@@ -133,12 +126,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_launching(add: Callable[..., Any]) -> None:
     add("--dirpath", help="the folder for reports (default: <log_dir>/treeprof)")
-    add(
-        "--max-overhead",
-        type=float,
-        metavar="SHARE",
-        help="the share of training time to spend (default: 0.01)",
-    )
+    budget = "the share of training time to spend (default: 0.01)"
+    add("--max-overhead", type=float, metavar="SHARE", help=budget)
     add("--every-n-steps", type=int, metavar="N", help="a fixed sampling period")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
 

@@ -3,8 +3,8 @@
 import sys
 from argparse import Namespace
 
-from .._analysis import compare as comparing
 from .._analysis.analysis import analyse
+from .._analysis.compare import Comparison, refuse_unlike
 from .._analysis.flat import flat
 from .._analysis.pool import pooled
 from .._analysis.rows import pick_tree
@@ -15,9 +15,9 @@ from .._record.model import Record, View
 from .._render import exports, tables
 from .._render.comparison import comparison_lines, signed, step_line
 from .._render.header import header_lines
-from .._render.lines import Line, number, plural, printable
+from .._render.lines import Line, joined, number, plural, printable
 from .._render.text import report_lines
-from .runs import Run
+from .runs import StoredRun
 
 # A page with every rank of a large job would not open. It still shows the spread over all.
 _RANKS_IN_A_PAGE = 16
@@ -28,7 +28,7 @@ def _ranks(arguments: Namespace) -> range | None:
 
 
 def show(arguments: Namespace) -> int:
-    run = Run(arguments.run, arguments.stage)
+    run = StoredRun(arguments.run, arguments.stage)
     record = run.select(arguments.epoch, _ranks(arguments), last=True, spread=True)[-1]
     stored = record.view
     view = make_view(
@@ -37,47 +37,41 @@ def show(arguments: Namespace) -> int:
         arguments.sort or stored.sort_by,
     )
     if arguments.flat or arguments.group_by:
-        lines = [*header_lines(analyse(record)), Line(""), *_flat(record, view, arguments)]
+        terminal.show(joined([header_lines(analyse(record)), _flat(record, view, arguments)]))
     elif arguments.focus is not None:
-        lines = [*header_lines(analyse(record)), *_focused(record, view, arguments.focus)]
+        terminal.show(joined([header_lines(analyse(record)), _focused(record, view, arguments.focus)]))
     else:
-        lines = report_lines(record, view)
-    terminal.show(lines)
+        terminal.show(report_lines(record, view))
     return 0
 
 
 def _flat(record: Record, view: View, arguments: Namespace) -> list[Line]:
     if arguments.focus is not None:
         raise ValueError(f"--focus {arguments.focus!r} applies to trees; leave out --flat and --group-by")
-    tree = pick_tree(record)
-    if tree is None:
+    if (tree := pick_tree(record)) is None:
         raise ValueError(f"epoch {record.epoch} has no {record.phase} steps")
-    entries = flat(
-        record, group_by=arguments.group_by or "name", sort_by=view.sort_by, limit=arguments.limit,
-        top_level=arguments.top_level, total=True, phase=None, tree=None, clock=None,
-    )  # fmt: skip
-    return tables.flat_table(entries, f"ms over {plural(tree.steps, 'step')} ({tree.tree})")
+    group_by = arguments.group_by or "name"
+    entries = flat(record, group_by, view.sort_by, arguments.limit, arguments.top_level, total=True)
+    return tables.flat_table(tree, entries)
 
 
 def _focused(record: Record, view: View, focus: str) -> list[Line]:
     sampled, ops = record.module_tree, record.find(record.phase, "ops")
-    sections = [
-        tables.modules_table(record, sampled, view, focus) if sampled else [],
-        tables.ops_table(ops, view, focus) if ops else [],
-    ]
-    if not any(sections):
+    modules = tables.modules_table(record, sampled, view, [focus]) if sampled else []
+    operators = tables.ops_table(ops, view, [focus]) if ops else []
+    if not modules and not operators:
         known = dict.fromkeys(row.module for row in (sampled.rows if sampled else ()) if row.module)
         examples = f"; it has {', '.join(map(str, list(known)[:5]))}, ..." if known else ""
         raise ValueError(f"--focus must name a module of epoch {record.epoch}, got {focus!r}{examples}")
-    return [line for section in sections if section for line in (Line(""), *section)]
+    return joined([modules, operators])
 
 
-def _runs(arguments: Namespace) -> tuple[Run, Run]:
-    before = Run(arguments.before, arguments.stage)
-    return before, Run(arguments.after, arguments.stage) if arguments.after else before
+def _runs(arguments: Namespace) -> tuple[StoredRun, StoredRun]:
+    before = StoredRun(arguments.before, arguments.stage)
+    return before, StoredRun(arguments.after, arguments.stage) if arguments.after else before
 
 
-def _sides(runs: tuple[Run, Run], arguments: Namespace) -> list[Record]:
+def _sides(runs: tuple[StoredRun, StoredRun], arguments: Namespace) -> list[Record]:
     epochs = (arguments.epoch if e is None else e for e in (arguments.before_epoch, arguments.after_epoch))
     return [pooled(run.select(epoch, _ranks(arguments))) for run, epoch in zip(runs, epochs, strict=True)]
 
@@ -85,7 +79,7 @@ def _sides(runs: tuple[Run, Run], arguments: Namespace) -> list[Record]:
 def diff(arguments: Namespace) -> int:
     if arguments.after is None and arguments.before_epoch is None and arguments.after_epoch is None:
         arguments.before_epoch, arguments.after_epoch = -2, -1
-    terminal.show(comparison_lines(comparing.compare(*_sides(_runs(arguments), arguments)), arguments.limit))
+    terminal.show(comparison_lines(Comparison(*_sides(_runs(arguments), arguments)), arguments.limit))
     return 0
 
 
@@ -99,20 +93,19 @@ def check(arguments: Namespace) -> int:
             note = f"This leaves out {amount} of {name}, first in {file}."
             damage.append(Line(printable(note), "yellow"))
     before, after = _sides(runs, arguments)
-    comparison = comparing.compare(before, after)
-    comparing.refuse_unlike(before, after)
+    comparison = Comparison(before, after)
+    refuse_unlike(before, after)
     limit = arguments.max_regression
-    if comparing.regression(comparison) <= limit:
+    if comparison.regression() <= limit:
         verdict = f"PASS: the step is not slower by more than {100 * limit:g}%, allowing for noise."
         lines = [Line(verdict, "green"), *damage, step_line(comparison)]
-        if (drift := comparing.drift(comparison)) > 1 + limit / 2:
-            lines.append(
-                Line(f"Most rows are {drift - 1:.0%} slower alike; that is put down to the machine.")
-            )
+        if (drift := comparison.drift()) > 1 + limit / 2:
+            note = f"Most rows are {drift - 1:.0%} slower alike; that is put down to the machine."
+            lines.append(Line(note))
         terminal.show(lines)
         return 0
     lines = [Line(f"FAIL: the step is slower by more than {100 * limit:g}%, allowing for noise.", "red")]
-    if worst := comparing.culprit(comparison):
+    if worst := comparison.worst_row():
         figures = f"{number(worst.before_ms)} -> {number(worst.after_ms)} ms a step ({signed(worst.ms)})"
         lines.append(Line(f"Most of it is in {printable(worst.name)}: {figures}."))
     terminal.show([*lines, *damage, *comparison_lines(comparison, 5)])
@@ -123,7 +116,7 @@ def export(arguments: Namespace) -> int:
     name = arguments.format or (exports.format_of(arguments.output) if arguments.output else "json")
     most = _RANKS_IN_A_PAGE if name == "html" else sys.maxsize
     ranks = _ranks(arguments) or (None if name in ("folded", "chrome") else range(most))
-    run = Run(arguments.run, arguments.stage)
+    run = StoredRun(arguments.run, arguments.stage)
     records = run.select(arguments.epoch, ranks, spread=name in ("html", "text"))
     if name == "html" and arguments.rank is None and records[0].world_size > most:
         note = f"the page has the trees of ranks 0 to {most - 1}; --rank picks another"

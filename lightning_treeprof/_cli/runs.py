@@ -11,7 +11,7 @@ from .._record.model import Record
 from .._render.lines import printable
 
 
-class Run:
+class StoredRun:
     """The newest run below a path. A record is decoded only when it is asked for."""
 
     def __init__(self, path: str, stage: str | None) -> None:

@@ -1,6 +1,7 @@
 """`Report` and `load`: the public face of stored records."""
 
 import os
+from dataclasses import dataclass
 from typing import Any
 
 from .. import _checks as check
@@ -18,13 +19,11 @@ from .._render.page import framed
 from .._render.text import report_lines
 
 
+@dataclass(frozen=True, slots=True, repr=False)
 class Report:
     """One epoch of one rank. It comes from `load` or from a `profile`; `str(report)` is its text."""
 
-    __slots__ = ("_record",)
-
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    _record: Record
 
     @property
     def stage(self) -> str:
@@ -95,10 +94,7 @@ class Report:
             phase, tree: Which tree. By default the most detailed one of the stage's main phase.
             clock: "cpu" or "cuda", for sorting and shares. By default CUDA, where it was measured.
         """
-        return flat(
-            self._record, group_by=group_by, sort_by=sort_by, limit=limit, top_level=top_level,
-            total=total, phase=phase, tree=tree, clock=clock,
-        )  # fmt: skip
+        return flat(self._record, group_by, sort_by, limit, top_level, total, phase, tree, clock)
 
     def export(
         self,
@@ -114,16 +110,8 @@ class Report:
         `clock`, `phase` and `tree` choose the self times that folded stacks hold, as in `flat`.
         """
         name = _path(path)
-        text = exports.export(
-            [self._record], format or exports.format_of(name), phase=phase, tree=tree, clock=clock
-        )
-        storage.write_text(name, text)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Report) and self._record == other._record
-
-    def __hash__(self) -> int:
-        return hash((self.run_id, self.epoch, self.rank))
+        format = format or exports.format_of(name)
+        storage.write_text(name, exports.export([self._record], format, phase=phase, tree=tree, clock=clock))
 
     def __str__(self) -> str:
         return plain(report_lines(self._record))

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -40,7 +41,8 @@ class Archive:
         self.started: dict[str, float] = {}
         self.skipped: dict[tuple[str, int], str] = {}
         self._versions: dict[Identity, list[_Place | Record]] = {}
-        self._holder: tuple[Identity, Record | None] | None = None
+        # Many epochs in a row may refer to one sampled epoch.
+        self._sampled_epoch = lru_cache(maxsize=1)(self._newest)
         for file in files:
             try:
                 self._list(file, keep)
@@ -58,12 +60,10 @@ class Archive:
         record = self._newest(identity)
         if record is None or record.latest_in is None:
             return record
-        wanted = identity._replace(epoch=record.latest_in)
-        if self._holder is None or self._holder[0] != wanted:
-            self._holder = wanted, self._newest(wanted)
-        latest = self._holder[1].module_tree if self._holder[1] else None
-        lost = f"Module times are absent: they are in the record of epoch {wanted.epoch}, which is missing."
-        notes = record.notes if latest else (*record.notes, lost)
+        source = self._sampled_epoch(identity._replace(epoch=record.latest_in))
+        latest = source.module_tree if source else None
+        lost = f"they are in the record of epoch {record.latest_in}, which is missing"
+        notes = record.notes if latest else (*record.notes, f"Module times are absent: {lost}.")
         return structs.replace(record, latest=latest, latest_in=None, notes=notes)
 
     def verify(self) -> None:

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 
 STEP_PHASES = ("train", "val", "test", "predict")
 PHASES = (*STEP_PHASES, "warmup", "sanity", "probed", "between")
+TREES = ("steps", "sampled", "ops", "thread")
 MAIN_PHASE = {"fit": "train", "loop": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 MAX_DEPTH = 2_000
@@ -128,14 +129,6 @@ class Tree(Struct, frozen=True, dict=True, omit_defaults=True):
         for row in self.rows:
             paths.append((*paths[row.parent], row.name) if row.parent >= 0 else (row.name,))
         return paths
-
-    def path(self, index: int) -> Path:
-        """One row's path, where making all of them would cost too much."""
-        names = []
-        while index >= 0:
-            names.append(self.rows[index].name)
-            index = self.rows[index].parent
-        return tuple(reversed(names))
 
     @cached_property
     def parts(self) -> list[Part | None]:
@@ -289,7 +282,7 @@ class Record(Head, frozen=True, dict=True, omit_defaults=True):
     def phase(self) -> str:
         """The phase that the stage is about, or warm-up while there is nothing else."""
         phase = MAIN_PHASE.get(self.stage, "train")
-        present = {tree.phase for tree in self.trees if tree.tree != "thread"}
+        present = {tree.phase for tree in self.trees if tree.tree not in ("thread", "worker")}
         return "warmup" if phase not in present and "warmup" in present else phase
 
     @property

@@ -1,9 +1,7 @@
 """The text of `treeprof diff`."""
 
-from .._analysis.compare import Change, Comparison
+from .._analysis.compare import Comparison
 from .lines import Line, number, plural, table
-
-_LEAST_SHARE = 0.002
 
 
 def signed(value: float) -> str:
@@ -20,25 +18,11 @@ def step_line(comparison: Comparison) -> Line:
 
 
 def comparison_lines(comparison: Comparison, limit: int) -> list[Line]:
-    step_ms = comparison.before.step_ms
-    shown = [change for change in comparison.rows[:limit] if abs(change.ms) >= _LEAST_SHARE * step_ms]
-    if not shown:
-        return [step_line(comparison), Line("No row changed.")]
+    body = []
+    for row in comparison.notable_rows[:limit]:
+        cells = [row.name, number(row.before_ms), number(row.after_ms), signed(row.ms)]
+        cells += [f"{100 * row.ms / comparison.before.step_ms:+.1f}", "within noise" * row.is_noise]
+        body.append((cells, "dim" if row.is_noise else "red" if row.ms > 0 else "green"))
     clock = "Self CUDA time" if comparison.clock == "cuda" else "Self time"
-    heading = [f"{clock}, ms/step", "before", "after", "change", "% of step", ""]
-    return [step_line(comparison), Line(""), *table(heading, [_cells(change, step_ms) for change in shown])]
-
-
-def _cells(change: Change, step_ms: float) -> tuple[list[str], str]:
-    is_noise = abs(change.ms) <= change.noise_ms
-    figures = [
-        number(change.before_ms),
-        number(change.after_ms),
-        signed(change.ms),
-        f"{100 * change.ms / step_ms:+.1f}",
-    ]
-    return [
-        change.name,
-        *figures,
-        "within noise" * is_noise,
-    ], "dim" if is_noise else "red" if change.ms > 0 else "green"
+    lines = table([f"{clock}, ms/step", "before", "after", "change", "% of step", ""], body)
+    return [step_line(comparison), Line("" if lines else "No row changed."), *lines]

@@ -9,20 +9,14 @@ from typing import Any
 
 from .. import _checks as check
 from .._analysis.analysis import analyse
-from .._analysis.flat import check_tree
 from .._analysis.rows import all_rows, pick_tree
-from .._record.model import Record
+from .._record.model import Record, Tree
 from .lines import plain, printable
 from .page import page
 from .text import report_lines
 
 FORMATS = ("csv", "json", "folded", "html", "chrome", "text")
-_SUFFIXES = {
-    ".trace.json": "chrome",
-    ".txt": "text",
-    ".htm": "html",
-    **{f".{name}": name for name in FORMATS},
-}
+_SUFFIXES = {".trace.json": "chrome", ".txt": "text", ".htm": "html"} | {f".{f}": f for f in FORMATS}
 
 
 def format_of(path: str) -> str:
@@ -42,9 +36,10 @@ def export(
 ) -> str:
     """`phase`, `tree` and `clock` choose what folded stacks hold."""
     check.choice("format", name, FORMATS)
-    check_tree(phase, tree, clock)
+    trees = [found for record in records if (found := pick_tree(record, phase, tree))]
+    check.choice("clock", clock, ("cpu", "cuda"))
     if name == "folded":
-        return _folded(records, phase, tree, clock)
+        return _folded(trees, clock)
     writers = {"csv": _csv, "json": _json, "html": page, "chrome": _chrome, "text": _text}
     return writers[name](records)
 
@@ -94,12 +89,10 @@ def _cell(value: object) -> object:
     return "'" * is_formula + re.sub(r"[^\t\n]+", lambda text: printable(text[0]), value)
 
 
-def _folded(records: Sequence[Record], phase: str | None, name: str | None, clock: str) -> str:
-    """Self time in microseconds, summed over the steps of each record's tree."""
-    trees = [tree for record in records if (tree := pick_tree(record, phase, name))]
-    if name is None and trees:
-        finest = min((tree.tree for tree in trees), key=("ops", "sampled", "steps").index)
-        trees = [tree for tree in trees if tree.tree == finest]
+def _folded(trees: list[Tree], clock: str) -> str:
+    """Self time in microseconds, summed over the steps of the most detailed of the trees."""
+    finest = next((name for name in ("ops", "sampled") if any(tree.tree == name for tree in trees)), None)
+    trees = [tree for tree in trees if finest in (None, tree.tree)]
     if clock == "cuda" and not any(tree.gpu_steps for tree in trees):
         raise ValueError("clock must be 'cpu' for a report with no GPU time, got 'cuda'")
     stacks: dict[str, int] = {}
@@ -127,14 +120,13 @@ def _chrome(records: Sequence[Record]) -> str:
         for track, tid in tracks.items()
     ]
     launched = set()
-    # Owner spans are stored as they end, so of two alike the later one is the outer.
+    # The spans of rows are stored as they end, so of two alike the later one is the outer.
     for _, span in sorted(enumerate(trace.spans), key=lambda pair: (pair[1].start_ns, -pair[1].ns, -pair[0])):
         where = {"pid": 1, "tid": tracks[span.track], "ts": span.start_ns / 1000}
-        events.append(
-            {"ph": "X", "name": names[span.name], "cat": names[span.category], "dur": span.ns / 1000, **where}
-        )
+        name, category = names[span.name], names[span.category]
+        events.append({"ph": "X", "name": name, "cat": category, "dur": span.ns / 1000, **where})
         link = {"name": "launch", "cat": "launch", "id": span.flow, **where}
-        if span.flow and names[span.category] == "launch":
+        if span.flow and category == "launch":
             launched.add(span.flow)
             events.append({"ph": "s", **link})
         elif span.flow in launched:

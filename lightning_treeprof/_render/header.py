@@ -6,7 +6,7 @@ from .._analysis.analysis import Analysis
 from .._analysis.gpu_waits import HOST, LAUNCHES, LOADER
 from .._analysis.metrics import samples_per_s
 from .._record.model import PHASES, WHOLE_STEP, Record
-from .lines import WIDTH, Line, number, plural, printable, quantity, shorten
+from .lines import WIDTH, Line, number, plural, printable, quantity, shorten, wrapped
 
 _CAUSES = {LOADER: "the loader", LAUNCHES: "the host launching small kernels", HOST: "host code"}
 
@@ -47,9 +47,9 @@ def _step_line(analysis: Analysis) -> Iterator[str]:
 
 
 def _gpu_lines(analysis: Analysis) -> Iterator[str]:
-    if (waits := analysis.gpu_waits) is None:
+    if (waits := analysis.gpu_waits) is None or (busy := analysis.gpu_busy) is None:
         return
-    yield f"GPU {100 * waits.busy:.0f}% busy ({number(analysis.gpu_ms)} ms a step, {analysis.record.device})"
+    yield f"GPU {100 * busy:.0f}% busy ({number(analysis.gpu_ms)} ms a step, {analysis.record.device})"
     for wait in waits.waits:
         start = f"  idle about {number(wait.ms)} ms for {_CAUSES[wait.cause]}, most in "
         yield start + shorten(wait.row, WIDTH - len(start))
@@ -57,6 +57,10 @@ def _gpu_lines(analysis: Analysis) -> Iterator[str]:
         more = f" and {len(waits.sync_rows) - 1} more" if len(waits.sync_rows) > 1 else ""
         where = waits.sync_rows[0] + more
         yield f"  about {number(waits.sync_ms)} ms of the idle time is due to synchronizing in {where}"
+
+
+def remark_lines(analysis: Analysis) -> list[Line]:
+    return [line for remark in remarks(analysis) for line in wrapped(remark, "dim")]
 
 
 def remarks(analysis: Analysis) -> Iterator[str]:

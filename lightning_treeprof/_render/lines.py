@@ -1,7 +1,7 @@
 """Lines of text, and the pieces that every text table is made of."""
 
-import os
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -22,6 +22,16 @@ def plain(lines: Iterable[Line]) -> str:
     return "\n".join(line.text for line in lines)
 
 
+def joined(sections: Iterable[Sequence[Line]]) -> list[Line]:
+    """With a blank line between those that are not empty."""
+    return [line for section in sections if section for line in (Line(""), *section)][1:]
+
+
+def wrapped(text: str, style: str = "") -> list[Line]:
+    parts = textwrap.wrap(printable(text), WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+    return [Line(part, style) for part in parts]
+
+
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
@@ -34,11 +44,11 @@ def width(text: str) -> int:
     return cell_len(text)
 
 
-def shorten(text: str, room: int) -> str:
+def shorten(text: str, max_width: int) -> str:
     """Cut from the middle, since the two ends of a name tell most."""
-    keep = room - 3
+    keep = max_width - 3
     short = text
-    while width(short) > room and keep > 1:
+    while width(short) > max_width and keep > 1:
         short = f"{text[: keep // 2]}...{text[keep // 2 - keep :]}"
         keep -= 1
     return short
@@ -74,16 +84,16 @@ def plural(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
-def short_source(source: str) -> str:
-    return os.path.basename(source.replace("\\", "/"))
-
-
-def table(heading: Sequence[str], body: Sequence[tuple[Sequence[str], str]], room: int = WIDTH) -> list[Line]:
+def table(
+    heading: Sequence[str], body: Sequence[tuple[Sequence[str], str]], max_width: int = WIDTH
+) -> list[Line]:
     """Names on the left, right-aligned figures after them. The body has cells and a style for each row."""
+    if not body:
+        return []
     rows = [(heading, "bold"), *body]
     sizes = [max(len(cells[column]) for cells, _ in rows) + 2 for column in range(1, len(heading))]
     names = [printable(cells[0]) for cells, _ in rows]
-    name_size = min(max(30, *map(width, names)), max(30, room - sum(sizes)))
+    name_size = min(max(30, *map(width, names)), max(30, max_width - sum(sizes)))
     lines = []
     for name, (cells, style) in zip(names, rows, strict=True):
         name = shorten(name, name_size)

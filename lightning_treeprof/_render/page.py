@@ -17,13 +17,10 @@ def page(records: Sequence[Record]) -> str:
     # With `<` escaped, no name can end the script element. The script puts names in as text only.
     data = json.dumps([_report(record) for record in records], separators=(",", ":")).replace("<", "\\u003c")
     assets = resources.files(__package__) / "assets"
-    head, tail = (
-        (assets / "page.html").read_text("utf-8")
-        .replace("/*STYLE*/", (assets / "page.css").read_text("utf-8"))
-        .replace("/*SCRIPT*/", (assets / "page.js").read_text("utf-8"))
-        .split("/*DATA*/")
-    )  # fmt: skip
-    return head + data + tail
+    text = (assets / "page.html").read_text("utf-8")
+    for mark, name in (("/*STYLE*/", "page.css"), ("/*SCRIPT*/", "page.js")):
+        text = text.replace(mark, (assets / name).read_text("utf-8"))
+    return text.replace("/*DATA*/", data)
 
 
 def framed(record: Record) -> str:
@@ -36,19 +33,17 @@ def framed(record: Record) -> str:
 
 def _report(record: Record) -> dict[str, Any]:
     analysis = analyse(record)
-    spread = spread_lines(record.spread) if record.spread else []
     return {
         "epoch": record.epoch,
         "rank": record.rank,
         "phase": record.phase,
         "header": [line.text for line in header_lines(analysis)],
         "remarks": list(remarks(analysis)),
-        "spread": [line.text for line in spread],
+        "spread": [line.text for line in spread_lines(record.spread)] if record.spread else [],
         "step": analysis.steps and analysis.steps.step_ms,
         "parts": analysis.parts(record.phase),
         "findings": [
-            {key: finding.to_dict()[key] for key in ("ms", "pct", "evidence", "path", "tree", "clock")}
-            | {"title": finding_title(finding), "flagged": finding.is_flagged}
+            finding.to_dict() | {"title": finding_title(finding), "flagged": finding.is_flagged}
             for finding in analysis.findings
         ],
         "trees": [_tree(tree) for tree in (*record.trees, *filter(None, [record.latest]))],
@@ -56,19 +51,9 @@ def _report(record: Record) -> dict[str, Any]:
 
 
 def _tree(tree: Tree) -> dict[str, Any]:
-    rows = [
-        [
-            row.parent,
-            row.name,
-            row.kind,
-            row.direction,
-            row.module,
-            row.op.shapes if row.op else row.class_name and row.class_name + " [compiled]" * row.compiled,
-            row.source,
-            row.calls,
-            row.self_ns,
-            cuda_ns,
-        ]
-        for row, cuda_ns in zip(tree.rows, tree.self_cuda_ns, strict=True)
-    ]
+    rows = []
+    for row, cuda_ns in zip(tree.rows, tree.self_cuda_ns, strict=True):
+        about = row.op.shapes if row.op else row.class_name and row.class_name + " [compiled]" * row.compiled
+        label = [row.name, row.kind, row.direction, row.module, about, row.source]
+        rows.append([row.parent, *label, row.calls, row.self_ns, cuda_ns, row.part])
     return {"phase": tree.phase, "tree": tree.tree, "epoch": tree.epoch, "steps": tree.steps, "rows": rows}

@@ -1,38 +1,32 @@
 """A report's text: what to look at first, then the trees."""
 
-import textwrap
 from collections.abc import Iterator
 
-from .._analysis.analysis import analyse
+from .._analysis.analysis import Analysis, analyse
 from .._analysis.findings import Finding
 from .._record.model import STEP_PHASES, Record, Spread, View
 from . import tables
-from .header import header_lines, remarks
-from .lines import WIDTH, Line, number, plain, plural, printable, short_source, table, width
+from .header import header_lines, remark_lines
+from .lines import WIDTH, Line, joined, number, plain, plural, table, width, wrapped
 
-_TITLE_ROOM = 58
+_TITLE_WIDTH = 58
 
 
 def report_lines(record: Record, view: View | None = None) -> list[Line]:
-    return _joined(record, view or record.view, view or record.view)
+    return joined(_sections(analyse(record), view or record.view, view or record.view))
 
 
 def log_text(record: Record) -> str:
     """The text to append to a run's log. An earlier epoch's modules are there in full already."""
     view = record.view
     brief = View(view.depth, max(view.min_pct, View().min_pct), view.sort_by)
-    return plain(_joined(record, view, view if record.latest is None else brief))
+    return plain(joined(_sections(analyse(record), view, view if record.latest is None else brief)))
 
 
-def _joined(record: Record, view: View, modules_view: View) -> list[Line]:
-    if not record.trees:
-        return [Line("treeprof  empty profile: nothing was recorded", "bold")]
-    sections = filter(None, _sections(record, view, modules_view))
-    return [line for section in sections for line in (Line(""), *section)][1:]
-
-
-def _sections(record: Record, view: View, modules_view: View) -> Iterator[list[Line]]:
-    analysis = analyse(record)
+def _sections(analysis: Analysis, view: View, modules_view: View) -> Iterator[list[Line]]:
+    if not (record := analysis.record).trees:
+        yield [Line("treeprof  empty profile: nothing was recorded", "bold")]
+        return
     yield header_lines(analysis)
     yield _findings(analysis.findings)
     if record.spread:
@@ -52,38 +46,30 @@ def _sections(record: Record, view: View, modules_view: View) -> Iterator[list[L
         elif tree.phase == record.phase or not (everything or tree.phase in (*STEP_PHASES, "between")):
             continue
         elif tree.tree == "steps" and (everything or share_pct >= max(5, view.min_pct)):
-            yield tables.steps_table(analysis, tree, view, room=6)
+            yield tables.steps_table(analysis, tree, view, max_lines=6)
         elif tree.tree == "sampled" and everything:
             yield tables.modules_table(record, tree, view)
-    yield [line for remark in remarks(analysis) for line in wrapped(remark, "dim")]
+    yield remark_lines(analysis)
 
 
-def wrapped(text: str, style: str = "") -> list[Line]:
-    parts = textwrap.wrap(printable(text), WIDTH, subsequent_indent="  ", break_on_hyphens=False)
-    return [Line(part, style) for part in parts]
-
-
-def finding_title(finding: Finding, room: int = WIDTH) -> str:
+def finding_title(finding: Finding, max_width: int = WIDTH) -> str:
     """The name, with as much of the class and source line as there is room for."""
     name, row = finding.cost.name, finding.cost.row
-    source = row.source and short_source(row.source)
+    source = row.source and row.source.replace("\\", "/").rpartition("/")[2]
     about = list(filter(None, [None if row.kind == "callback" else row.class_name, source]))
     titles = (f"{name} ({', '.join(about[first:])})" for first in range(len(about)))
-    return next((title for title in titles if width(title) <= room), name)
+    return next((title for title in titles if width(title) <= max_width), name)
 
 
 def _findings(findings: list[Finding]) -> list[Line]:
     if not findings:
         return []
     clock = "self CUDA time" if findings[0].clock == "cuda" else "self time"
-    body = [
-        (
-            [f"{rank} {finding_title(f, _TITLE_ROOM)}", number(f.cost.ms), f"{f.pct:.0f}"],
-            "yellow" * f.is_flagged,
-        )
-        for rank, f in enumerate(findings, 1)
-    ]
-    heading, *rows = table([f"Look here ({clock})", "ms/step", "%"], body, room=_TITLE_ROOM + 16)
+    body = []
+    for rank, finding in enumerate(findings, 1):
+        name = f"{rank} {finding_title(finding, _TITLE_WIDTH)}"
+        body.append(([name, number(finding.cost.ms), f"{finding.pct:.0f}"], "yellow" * finding.is_flagged))
+    heading, *rows = table([f"Look here ({clock})", "ms/step", "%"], body, _TITLE_WIDTH + 16)
     lines = [heading]
     for line, finding in zip(rows, findings, strict=True):
         evidence = list(finding.evidence)

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import lightning_treeprof as tp
-from lightning_treeprof._analysis.compare import compare
+from lightning_treeprof._analysis.compare import Comparison
 from lightning_treeprof._analysis.history import History
 from lightning_treeprof._analysis.pool import pooled
 from lightning_treeprof._analysis.scalars import Scalars
@@ -84,7 +84,7 @@ def test_rows_that_read_alike_are_not_mixed_up():
 def test_a_renamed_model_is_still_compared_with_itself():
     before = record(Row(0, "Net", "module", 2, 8 * MS, direction="forward", module=""))
     after = record(replace(before.trees[0].rows[1], name="Renamed"))
-    assert [(change.name, change.ms) for change in compare(before, after).rows] == [("Renamed forward", 0)]
+    assert [(change.name, change.ms) for change in Comparison(before, after).rows] == [("Renamed forward", 0)]
 
 
 @pytest.mark.parametrize(("kind", "is_blamed"), [("region", True), ("sync", False)])

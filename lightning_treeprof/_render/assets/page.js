@@ -7,7 +7,6 @@ const COLORS = {
   data: "#e9b44c", forward: "#7fb2e5", backward: "#ef9a8a", optimizer: "#8fcb9b",
   callbacks: "#c3a6e1", comm: "#d9cf73", other: "#c2c8d0",
 };
-const PART_OF_KIND = { data: "data", transfer: "data", optimizer: "optimizer", callback: "callbacks", comm: "comm" };
 const state = { report: null, nodes: [], roots: [], shown: [], bars: [], sort: "total", ascending: false, zoom: null, chosen: null };
 // Whether the user opened or closed a row, by path, so that it stays so in other epochs and ranks.
 const opened = new Map();
@@ -102,10 +101,10 @@ function loadTree() {
   const tree = state.report.trees.find((each) => treeKey(each) === $("tree").value);
   const nodes = (state.nodes = []);
   state.roots = [];
-  for (const [above, name, kind, direction, module, about, source, calls, cpu, cuda] of tree?.rows ?? []) {
+  for (const [above, name, kind, direction, module, about, source, calls, cpu, cuda, part] of tree?.rows ?? []) {
     const parent = nodes[above] ?? null, perStep = 1e6 * tree.steps;
     const node = {
-      parent, name, kind, direction, module, about, source, children: [], depth: parent ? parent.depth + 1 : 0,
+      parent, name, kind, part, direction, module, about, source, children: [], depth: parent ? parent.depth + 1 : 0,
       key: `${parent?.key ?? ""}\0${name}`, calls: calls / tree.steps,
       own: { cpu: cpu / perStep, cuda: cuda === null ? null : cuda / perStep },
       text: `${name}\n${module ?? ""}\n${about ?? ""}`.toLowerCase(),
@@ -231,7 +230,7 @@ function choose(node) {
 function colorOf(node) {
   if (state.nodes.length && $("search").value.trim() && !node.match) return "#dfe3e8";
   for (let above = node; above; above = above.parent) {
-    const part = PART_OF_KIND[above.kind] ?? above.direction ?? (above.kind === "hook" && /_step$/.test(above.name) ? "forward" : null);
+    const part = above.kind === "transfer" ? "data" : (above.part ?? above.direction);
     if (part) return COLORS[part] ?? COLORS.other;
   }
   return COLORS.other;

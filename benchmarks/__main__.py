@@ -21,7 +21,7 @@ import torch
 
 from . import overhead, parts, reading, workloads
 
-SUITES = ("overhead", "alternating", "accuracy", "parts", "reading")
+SUITES = ("overhead", "alternating", "wrapper", "accuracy", "parts", "reading")
 _LAUNCH_BOUND = ("small-gpu", "efficientnet", "deep-cpu")
 
 
@@ -31,9 +31,11 @@ def _cases(options: argparse.Namespace) -> list[tuple[str, tuple[Any, ...]]]:
     peers = options.peers or overhead.available_peers()
     a_round = [(name, peer, options.scale, options.max_seconds) for name in names for peer in peers]
     chosen = [name for name in parts.PARTS if name in (options.only or [name])]
+    launch_bound = [(name, min(options.max_seconds, 120)) for name in names if name in _LAUNCH_BOUND]
     cases = {
         "overhead": a_round * options.rounds,
-        "alternating": [(name, min(options.max_seconds, 120)) for name in names if name in _LAUNCH_BOUND],
+        "alternating": launch_bound,
+        "wrapper": launch_bound,
         "accuracy": [(name,) for name in names if name in on_gpu and "compiled" not in name],
         "parts": [(name,) for name in chosen for _ in range(1 if name == "memory" else options.rounds)],
         "reading": [(name,) for name in reading.PARTS if name in (options.only or [name])],
@@ -68,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", nargs="+", choices=(*parts.PARTS, *reading.PARTS), help="names within parts and reading")
     add("--rounds", type=int, default=3, help="repeats of each overhead comparison and timed part")
     add("--scale", type=float, default=1, help="multiplies the lengths of the overhead runs")
-    add("--max-seconds", type=float, default=3600, help="ends an overhead comparison early")
+    add("--max-seconds", type=float, default=3600, help="ends a comparison early")
     add("--output", type=Path, default=Path("benchmark-results.json"))
     return parser
 

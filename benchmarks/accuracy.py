@@ -8,7 +8,7 @@ from typing import Any
 
 import lightning_treeprof as tp
 from lightning_treeprof import _torch_private as torch_private
-from lightning_treeprof._collectors.ops import collector as ops
+from lightning_treeprof._collectors.ops.collector import OpsCollector
 
 from . import kernels, workloads
 
@@ -40,22 +40,21 @@ def _sample_cost_ms(job: workloads.Job) -> dict[str, float]:
 
 def _operators(job: workloads.Job) -> dict[str, float]:
     profiles, seconds = [], []
-    raw_events, stop = torch_private.raw_events, ops.OpsRecorder.stop
+    raw_events, close = torch_private.raw_events, OpsCollector.close_window
 
     def keep(profile: Any) -> Any:
         profiles.append(profile)
         seconds.append(-time.perf_counter())
         return raw_events(profile)
 
-    def timed_stop(recorder: ops.OpsRecorder) -> None:
-        stop(recorder)
-        recorder.trees(0)
-        seconds[-1] += time.perf_counter() if seconds[-1] < 0 else 0
+    def timed_close(collector: OpsCollector) -> None:
+        close(collector)
+        seconds[-1] += time.perf_counter()
 
-    torch_private.raw_events, ops.OpsRecorder.stop = keep, timed_stop
+    torch_private.raw_events, OpsCollector.close_window = keep, timed_close
     gc.freeze()  # One full collection takes as long as either side's work.
     report = workloads.fit(job, 7, profiler=tp.TreeProfiler(ops=tp.Ops(3, 6))).reports[0]
-    torch_private.raw_events, ops.OpsRecorder.stop = raw_events, stop
+    torch_private.raw_events, OpsCollector.close_window = raw_events, close
     start = time.perf_counter()
     ours = {entry["name"]: entry for entry in report.flat()}
     our_s, start = seconds[0] + time.perf_counter() - start, time.perf_counter()

@@ -16,7 +16,7 @@ import lightning_treeprof as tp
 
 from . import workloads
 
-_STEPS, _SETTLING_STEPS = 24, 4
+_STEPS, _SETTLING_STEPS = 14, 4
 _NEVER = 10**9
 
 
@@ -36,11 +36,10 @@ def measure(name: str, seconds: float) -> dict[str, Any]:
             run = workloads.fit(job, _STEPS, profiler=profiler)
             step_ms[kind].append(statistics.median(run.step_times[_SETTLING_STEPS:]))
     slowdowns = [100 * (profiled / plain - 1) for plain, profiled in zip(*step_ms.values(), strict=True)]
-    medians = [statistics.median(random.choices(slowdowns, k=len(slowdowns))) for _ in range(1000)]
     return {
         "step_ms": statistics.median(step_ms["plain"]),
         "rounds": len(slowdowns),
         "slowdown_pct": statistics.median(slowdowns),
-        "standard_error_pct": statistics.stdev(medians),
+        "standard_error_pct": workloads.error_of_median(slowdowns),
         "details": step_ms,
     }

@@ -3,6 +3,8 @@
 import importlib
 import itertools
 import logging
+import random
+import statistics
 import tempfile
 import time
 import warnings
@@ -157,6 +159,11 @@ def now(job: Job) -> float:
     if job.batch.is_cuda:
         torch.cuda.synchronize()
     return job.clock()
+
+
+def error_of_median(values: list[float]) -> float:
+    """Its standard error, by the bootstrap."""
+    return statistics.stdev(statistics.median(random.choices(values, k=len(values))) for _ in range(1000))
 
 
 @dataclass

@@ -3,13 +3,11 @@
 Nothing is put on a model or a Trainer, so copies, pickles and checkpoints hold nothing of the profiler.
 """
 
-import functools
 import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import MethodType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -84,28 +82,6 @@ class Entry(Patch):
 
     def remove(self) -> None:
         self._table.pop(self._key, None)
-
-
-class EqualToOriginal:
-    """A method's wrapper that compares equal to the method, for methods that get stored and compared."""
-
-    __wrapped__: Function
-
-    def __init__(self, original: Function, wrapper: Function) -> None:
-        functools.update_wrapper(self, original)
-        self._wrapper = wrapper
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(*args, **kwargs)
-
-    def __get__(self, instance: object, owner: object = None) -> Function:
-        return self if instance is None else MethodType(self, instance)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.__wrapped__
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
 
 
 _lock = threading.RLock()

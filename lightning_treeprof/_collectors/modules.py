@@ -29,7 +29,7 @@ class ModuleCollector(Collector):
         super().__init__(context)
         self._catalog = Catalog(context.model, model_has_row=context.model_has_row)
         context.undo.callback(watching.pop, context.log, None)
-        hold(context.undo, _PATCH)
+        hold(context.undo, CALL_PATCH)
 
     def observe(self, step: Step) -> Observer:
         self._catalog.allow_rescan()
@@ -121,4 +121,4 @@ def _wrap(original: Function) -> Function:
     return _wrapped_call_impl
 
 
-_PATCH = Wrapped(nn.Module, "__call__", _wrap)
+CALL_PATCH = Wrapped(nn.Module, "__call__", _wrap)

@@ -14,7 +14,7 @@ class Mode(Enum):
     PROBE = "probe"  # A collector may distort it, as holding the GPU does.
 
 
-class Step(Struct, gc=False):
+class Step(Struct, gc=False, eq=False):
     # As the adapter named it, which is what windows count; and as reported, which may be "warmup".
     loop: str
     phase: str

@@ -3,9 +3,9 @@
 import os
 import re
 import time
-from collections.abc import Iterator
 from typing import Any
 
+import fsspec
 from msgspec import structs
 
 from .codec import encode
@@ -27,26 +27,11 @@ def absolute(path: str) -> str:
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
-class _LocalReader:
-    """The calls of fsspec's that reading makes. Its import takes as long as all of `treeprof show`."""
-
-    exists, isdir, open = staticmethod(os.path.exists), staticmethod(os.path.isdir), staticmethod(open)
-
-    def find(self, root: str) -> Iterator[str]:
-        return (
-            f"{folder}/{name}".replace(os.sep, "/") for folder, _, names in os.walk(root) for name in names
-        )
-
-
-def locate(path: str, *, to_write: bool = False) -> tuple[Any, str]:
+def locate(path: str) -> tuple[Any, str]:
     """A path's filesystem, and its name there."""
-    name = path if "://" in path else absolute(path).replace(os.sep, "/")
-    if "://" not in path and not to_write:
-        return _LocalReader(), name
-    import fsspec
-
-    # To `url_to_fs`, a folder with `::` in its name would be a chain of URLs.
-    filesystem, name = fsspec.url_to_fs(path) if "://" in path else (fsspec.filesystem("file"), name)
+    if "://" not in path:  # To `url_to_fs`, a folder with `::` in its name would be a chain of URLs.
+        return fsspec.filesystem("file"), absolute(path).replace(os.sep, "/")
+    filesystem, name = fsspec.url_to_fs(path)
     filesystem.invalidate_cache()  # A running job adds files.
     return filesystem, name
 
@@ -56,7 +41,7 @@ def write_text(path: str, text: str) -> None:
 
 
 def _write(path: str, data: bytes, mode: str) -> None:
-    filesystem, name = locate(path, to_write=True)
+    filesystem, name = locate(path)
     filesystem.makedirs(name.rpartition("/")[0] or "/", exist_ok=True)
     with filesystem.open(name, mode) as file:
         file.write(data)
@@ -102,7 +87,7 @@ class ReportFiles:
 
 
 def _ends_cleanly(path: str) -> bool:
-    filesystem, name = locate(path, to_write=True)
+    filesystem, name = locate(path)
     return not filesystem.isfile(name) or filesystem.cat_file(name, start=-1) in (b"", b"\n")
 
 

@@ -5,12 +5,13 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from rich.cells import cell_len
+
 WIDTH = 100
 ABSENT = "-"
 
 # Control and direction characters, line separators and lone surrogates: none may act in a report.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_NARROW = re.compile("[ -~├└│─]*")
 
 
 class Line(NamedTuple):
@@ -36,19 +37,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def width(text: str) -> int:
-    if _NARROW.fullmatch(text):
-        return len(text)
-    from rich.cells import cell_len  # Most reports need none of rich, and start sooner without it.
-
-    return cell_len(text)
-
-
 def shorten(text: str, max_width: int) -> str:
     """Cut from the middle, since the two ends of a name tell most."""
     keep = max_width - 3
     short = text
-    while width(short) > max_width and keep > 1:
+    while cell_len(short) > max_width and keep > 1:
         short = f"{text[: keep // 2]}...{text[keep // 2 - keep :]}"
         keep -= 1
     return short
@@ -93,10 +86,10 @@ def table(
     rows = [(heading, "bold"), *body]
     sizes = [max(len(cells[column]) for cells, _ in rows) + 2 for column in range(1, len(heading))]
     names = [printable(cells[0]) for cells, _ in rows]
-    name_size = min(max(30, *map(width, names)), max(30, max_width - sum(sizes)))
+    name_size = min(max(30, *map(cell_len, names)), max(30, max_width - sum(sizes)))
     lines = []
     for name, (cells, style) in zip(names, rows, strict=True):
         name = shorten(name, name_size)
         figures = "".join(cell.rjust(size) for cell, size in zip(cells[1:], sizes, strict=False))
-        lines.append(Line((name + " " * (name_size - width(name)) + figures).rstrip(), style))
+        lines.append(Line((name + " " * (name_size - cell_len(name)) + figures).rstrip(), style))
     return lines

@@ -3,6 +3,7 @@
 import html
 import json
 from collections.abc import Sequence
+from importlib import resources
 from typing import Any
 
 from .._analysis.analysis import analyse
@@ -12,8 +13,6 @@ from .text import finding_title, spread_lines
 
 
 def page(records: Sequence[Record]) -> str:
-    from importlib import resources  # Slow to import, and only this export needs it.
-
     # With `<` escaped, no name can end the script element. The script puts names in as text only.
     data = json.dumps([_report(record) for record in records], separators=(",", ":")).replace("<", "\\u003c")
     assets = resources.files(__package__) / "assets"

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from rich.cells import cell_len
+
 from .._analysis.analysis import Analysis, analyse
 from .._analysis.findings import Finding
 from .._record.model import STEP_PHASES, Record, Spread, View
 from . import tables
 from .header import header_lines, remark_lines
-from .lines import WIDTH, Line, joined, number, plain, plural, table, width, wrapped
+from .lines import WIDTH, Line, joined, number, plain, plural, table, wrapped
 
 _TITLE_WIDTH = 58
 
@@ -58,7 +60,7 @@ def finding_title(finding: Finding, max_width: int = WIDTH) -> str:
     source = row.source and row.source.replace("\\", "/").rpartition("/")[2]
     about = list(filter(None, [None if row.kind == "callback" else row.class_name, source]))
     titles = (f"{name} ({', '.join(about[first:])})" for first in range(len(about)))
-    return next((title for title in titles if width(title) <= max_width), name)
+    return next((title for title in titles if cell_len(title) <= max_width), name)
 
 
 def _findings(findings: list[Finding]) -> list[Line]:
@@ -73,7 +75,7 @@ def _findings(findings: list[Finding]) -> list[Line]:
     lines = [heading]
     for line, finding in zip(rows, findings, strict=True):
         evidence = list(finding.evidence)
-        while len(evidence) > 1 and width(line.text) + 2 + len("; ".join(evidence)) > WIDTH:
+        while len(evidence) > 1 and cell_len(line.text) + 2 + len("; ".join(evidence)) > WIDTH:
             evidence.pop()
         lines.append(Line(f"{line.text}  {'; '.join(evidence)}".rstrip(), line.style))
     return lines

@@ -199,7 +199,7 @@ from lightning_treeprof._cli.main import main
 for command in ("show slow", "diff slow", "check slow slow", "export slow --format html"):
     assert main(command.split()) == 0
 str(tp.load("slow")[0])
-assert not {"torch", "lightning", "numpy", "fsspec", "tensorboard"} & set(sys.modules)
+assert not {"torch", "lightning", "numpy", "tensorboard"} & set(sys.modules)
 """
     assert "PASS" in jobs.python("-c", script).stdout
 

@@ -14,7 +14,7 @@ from lightning_treeprof._collectors.gpu import devices
 EVENT_NS = 1_300
 
 
-class Simulated(devices.Device):
+class Simulated:
     """One in-order queue. An event is a one-item list holding the time at which the queue reaches it."""
 
     name = "Simulated GPU"
@@ -62,6 +62,9 @@ class Simulated(devices.Device):
 
     def allocated(self):
         return 1000 * self.allocations, self.allocations
+
+    def peak_bytes(self):
+        return None
 
 
 @pytest.fixture

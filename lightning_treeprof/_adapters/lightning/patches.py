@@ -1,4 +1,4 @@
-"""What Lightning tells no profiler: batch sizes, loaders starting, exceptions, and waits for other ranks.
+"""What Lightning tells no profiler: batch sizes, loaders starting, and exceptions.
 
 A callback would hear of some, but users index and call `trainer.callbacks`. Each patch is of a private
 name, and has a fallback for when that is gone.
@@ -7,23 +7,20 @@ name, and has a fallback for when that is gone.
 import functools
 import sys
 from collections import UserDict
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from ..._events.active import RunLog, active, timed
-from ..._events.labels import Label
-from ..._patches import Entry, EqualToOriginal, Function, Patch, Wrapped
-from ..._torch_private import cuda_devices_in_use, never_compiled, passes_through
+from ..._patches import Entry, Function, Patch, Wrapped
+from ..._torch_private import never_compiled, passes_through
 from .names import LOADER_START
+from .waits import wait_patches
 
 if TYPE_CHECKING:
     from .loops import Loops
-
-_WAIT_FOR_RANKS = Label("wait for ranks", "comm", part="comm")
-_WAIT_FOR_GPU = Label("wait for GPU", "sync")
 
 _running: dict[RunLog | None, "Loops"] = {}
 
@@ -33,13 +30,7 @@ def for_trainer(loops: "Loops") -> list[Patch]:
     is_old = any(cls.__module__.startswith("pytorch_lightning.") for cls in type(trainer).__mro__)
     package = "pytorch_lightning" if is_old else "lightning.pytorch"
     patches = [Entry(_running, loops.run.log, loops), *_for_package(package)]
-    if trainer.world_size > 1:
-        loop: Any = type(trainer.fit_loop.epoch_loop)
-        strategy: Any = type(trainer.strategy)
-        patches.append(_wait(loop, "_broadcast_sigterm_tensor", True))
-        patches += [_wait(strategy, name, True) for name in ("barrier", "broadcast")]
-        patches += [_wait(strategy, name, False) for name in ("reduce", "all_gather")]
-    return patches
+    return patches + (wait_patches(trainer, loops.run.log) if trainer.world_size > 1 else [])
 
 
 @cache
@@ -121,39 +112,3 @@ def _wrap_loader_start(start: Function) -> Function:
         return result
 
     return start_loader
-
-
-@cache
-def _wait(owner: Any, name: str, synchronizes: bool) -> Patch:
-    """A method in which a rank waits for slower ones. Unnamed, the wait would count against this rank.
-
-    Lightning stores `strategy.reduce` with each logged metric, and compares it in later runs.
-    """
-    home = next((cls for cls in owner.__mro__ if name in vars(cls)), owner)
-    if home is not owner:
-        return _wait(home, name, synchronizes)
-    return Wrapped(owner, name, partial(_wrap_wait, synchronizes=synchronizes))
-
-
-def _wrap_wait(method: Function, *, synchronizes: bool) -> Function:
-    wait = timed(_WAIT_FOR_RANKS, method)
-
-    @passes_through
-    def wait_for_gpu_first(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
-            _wait_for_gpu()
-        return wait(*args, **kwargs)
-
-    return EqualToOriginal(method, wait_for_gpu_first if synchronizes else wait)
-
-
-@never_compiled
-def _wait_for_gpu() -> None:
-    """The method is about to wait for this rank's own queued work, which is no other rank's fault."""
-    loops = _running.get(active.here())
-    device = loops and loops.trainer.strategy.root_device
-    if device and device.type == "cuda" and device.index in cuda_devices_in_use():
-        _synchronize(torch.cuda.current_stream(device))
-
-
-_synchronize = timed(_WAIT_FOR_GPU, lambda stream: stream.synchronize())

@@ -1,7 +1,6 @@
-"""What timing an accelerator needs of it. CUDA fills this interface; other back ends can."""
+"""Finds the GPUs that a job uses, and makes the calls that timing one takes."""
 
 import itertools
-from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,52 +11,9 @@ from ... import _torch_private as torch_private
 from ..._faults import is_from_signal
 
 
-class Device(ABC):
-    """One accelerator, and the queue (stream) that was current at the last `bind`."""
+class Device:
+    """One CUDA device. The timed queue is the stream that was current at the last `bind`."""
 
-    name: str
-
-    @abstractmethod
-    def bind(self) -> None:
-        """Take the current queue as the one to time."""
-
-    @abstractmethod
-    def on_timed_queue(self) -> bool:
-        """Whether work launched now would run on the timed queue, and not be recorded into a graph."""
-
-    @abstractmethod
-    def is_capturing(self) -> bool:
-        """Whether work launched now would be recorded into a graph."""
-
-    @abstractmethod
-    def stamp(self, event: Any | None) -> Any:
-        """Queue a timestamp, reusing `event` if given, and return its event."""
-
-    @abstractmethod
-    def reached(self, event: Any) -> bool: ...
-
-    @abstractmethod
-    def wait(self, event: Any) -> None: ...
-
-    @abstractmethod
-    def elapsed_ns(self, start: Any, end: Any) -> float: ...
-
-    @abstractmethod
-    def is_idle(self) -> bool: ...
-
-    @abstractmethod
-    def spin(self, cycles: int) -> None:
-        """Queue work that does nothing for this many clock cycles."""
-
-    def allocated(self) -> tuple[int, int] | None:
-        """The bytes in tensors now, and how many allocations there have ever been."""
-        return None
-
-    def peak_bytes(self) -> int | None:
-        return None
-
-
-class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         self.index = index
         self.name = torch.cuda.get_device_name(index)
@@ -73,6 +29,7 @@ class CudaDevice(Device):
         return nullcontext() if self._is_current else torch.cuda.device(self.index)
 
     def on_timed_queue(self) -> bool:
+        """Whether work launched now would run there, and not be recorded into a graph."""
         return torch_private.current_stream_id(self.index) == self._stream_id and not self.is_capturing()
 
     def is_capturing(self) -> bool:
@@ -82,6 +39,7 @@ class CudaDevice(Device):
             return torch.cuda.is_current_stream_capturing()
 
     def stamp(self, event: Any | None) -> Any:
+        """Queue a timestamp, reusing `event` if given, and return its event."""
         if event is None:
             event = torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
@@ -105,16 +63,15 @@ class CudaDevice(Device):
             return self._stream.query()
 
     def spin(self, cycles: int) -> None:
+        """Queue work that does nothing for this many clock cycles."""
         with self._selected():
             torch_private.spin(cycles)
 
     def allocated(self) -> tuple[int, int] | None:
-        stats = self._allocator_stats()
-        return (
-            (stats["allocated_bytes"]["all"]["current"], stats["allocation"]["all"]["allocated"])
-            if stats
-            else None
-        )
+        """The bytes in tensors now, and how many allocations there have ever been."""
+        if not (stats := self._allocator_stats()):
+            return None
+        return stats["allocated_bytes"]["all"]["current"], stats["allocation"]["all"]["allocated"]
 
     def peak_bytes(self) -> int | None:
         stats = self._allocator_stats()
@@ -143,7 +100,7 @@ def locate(model: nn.Module | None) -> list[torch.device]:
 def open_device(where: torch.device) -> Device | None:
     if where.type != "cuda" or not torch_private.can_spin():
         return None
-    return CudaDevice(torch.cuda.current_device() if where.index is None else where.index)
+    return Device(torch.cuda.current_device() if where.index is None else where.index)
 
 
 def one_in_use() -> AbstractContextManager[object]:

@@ -1,4 +1,4 @@
-"""What the replacement of `nn.Module.__call__` costs an ordinary step: one fit, with it in and out by turns."""
+"""What replacing `nn.Module.__call__` costs an ordinary step: one fit, with it in and out by turns."""
 
 import gc
 import random

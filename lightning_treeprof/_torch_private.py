@@ -56,6 +56,10 @@ def compile_announcers() -> list[tuple[Any, str]]:
     return [(handler, "run_start_callbacks"), (handler, "run_end_callbacks")]
 
 
+def announces_compiling() -> bool:
+    return hasattr(*compile_announcers()[0])
+
+
 def is_recompilation(arguments: object) -> bool:
     """Whether a compile callback's id, `frame/attempt`, is of a frame that was compiled before."""
     is_dynamo = _find(arguments, "callback_trigger.name") == "DYNAMO"
@@ -112,11 +116,11 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return next((members[name] for name in _WRAPPED if name in members), None)
 
 
-def is_stock_call(call: object) -> bool:
-    """Whether `call` is torch's own `Module.__call__`, whose one decision the patch then makes itself."""
-    code = _find(call, "__code__")
-    is_torchs = call is getattr(nn.Module, "_wrapped_call_impl", None)
-    return is_torchs and code is not None and code.co_names == ("_compiled_call_impl", "_call_impl")
+def stock_call() -> Any:
+    """torch's own `Module.__call__`, if its one decision is the one that we know. Fallback: it is wrapped."""
+    call = getattr(nn.Module, "_wrapped_call_impl", None)
+    is_known = _find(call, "__code__.co_names") == ("_compiled_call_impl", "_call_impl")
+    return call if is_known and not _find(call, "__closure__") else None
 
 
 # Autograd

@@ -163,7 +163,7 @@ def test_nothing_is_recorded_into_a_graph_captured_on_the_timed_stream(monkeypat
             return original(*args)
 
         monkeypatch.setattr(owner, name, noting)
-    model, stream = jobs.Net().cuda(), torch.cuda.Stream()
+    model, stream = jobs.Net().cuda().eval(), torch.cuda.Stream()
     x = torch.ones(2, jobs.WIDTH, device="cuda")
     torch.cuda.synchronize()
     with torch.no_grad(), torch.cuda.stream(stream), tp.profile(model, every_n_steps=1) as prof:

@@ -57,8 +57,8 @@ def _flat(record: Record, view: View, arguments: Namespace) -> list[Line]:
 
 def _focused(record: Record, view: View, focus: str) -> list[Line]:
     sampled, ops = record.module_tree, record.find(record.phase, "ops")
-    modules = tables.modules_table(record, sampled, view, [focus]) if sampled else []
-    operators = tables.ops_table(ops, view, [focus]) if ops else []
+    modules = tables.modules_table(record, sampled, view, (focus,)) if sampled else []
+    operators = tables.ops_table(ops, view, (focus,)) if ops else []
     if not modules and not operators:
         known = dict.fromkeys(row.module for row in (sampled.rows if sampled else ()) if row.module)
         examples = f"; it has {', '.join(map(str, list(known)[:5]))}, ..." if known else ""

@@ -1,10 +1,11 @@
 """Gives each call of a module a row, on observed steps.
 
 Forward hooks would break compiled graphs, turn off fused paths and travel with copies. So
-`nn.Module.__call__` is replaced, once for the whole run: Dynamo recompiles when it changes.
+`nn.Module.__call__` is replaced, once for the whole run: assigning to it takes milliseconds.
 """
 
 from threading import get_ident
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,7 @@ from .._events.active import RunLog, active
 from .._events.call_tree import Frame
 from .._events.labels import RECOMPUTATION
 from .._events.log import Observer
+from .._events.pauses import before_compiling
 from .._events.step import Step
 from .._patches import Function, Wrapped, hold
 from .base import Collector, Context, Draft
@@ -28,12 +30,13 @@ class ModuleCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._catalog = Catalog(context.model, model_has_row=context.model_has_row)
-        context.undo.callback(watching.pop, context.log, None)
+        context.undo.callback(_stop_watching, context.log)
         hold(context.undo, CALL_PATCH)
 
     def observe(self, step: Step) -> Observer:
         self._catalog.allow_rescan()
         calls = watching[self.context.log] = ModuleCalls(self.context.log, self._catalog)
+        _choose_code()
         return calls
 
     def report(self, draft: Draft) -> None:
@@ -53,7 +56,7 @@ class ModuleCalls(Observer):
         self._entered: nn.Module | None = None
 
     def end(self) -> None:
-        watching.pop(self._log, None)
+        _stop_watching(self._log)
 
     @torch_private.never_compiled
     def enter(self, module: nn.Module) -> tuple[Frame, Frame] | None:
@@ -96,29 +99,60 @@ def _calls_here() -> ModuleCalls | None:
     return watching.get(active.by_thread.get(get_ident()) or active.here())
 
 
-def _wrap(original: Function) -> Function:
-    """It takes the place of torch's frame rather than adding one, where it knows what that frame does.
+def _stop_watching(log: RunLog) -> None:
+    watching.pop(log, None)
+    _choose_code()
 
-    So an idle call costs next to nothing, and deep models reach the recursion limit no sooner.
+
+@torch_private.passes_through
+def _wrapped_call_impl(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It takes the place of torch's frame, so that deep models reach the recursion limit no sooner."""
+    if is_dynamo_compiling():
+        return _STOCK(self, *args, **kwargs)
+    if (call := self._compiled_call_impl) is None:
+        call = self._call_impl
+    if not watching or (calls := _calls_here()) is None or (frames := calls.enter(self)) is None:
+        return call(*args, **kwargs)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        calls.leave(*frames)
+
+
+_STOCK = torch_private.stock_call()
+_replacement = FunctionType(_wrapped_call_impl.__code__, globals())
+_has_compiled = False
+
+
+def _choose_code() -> None:
+    """Even idle, our code slows a launch-bound model. So between observed steps the replacement has torch's.
+
+    But Dynamo recompiles when a function's code changes, so once it has traced anything, ours stays.
     """
-    is_stock = torch_private.is_stock_call(original)
+    is_idle = _STOCK and not (watching or _has_compiled) and torch_private.announces_compiling()
+    _replacement.__code__ = (_STOCK if is_idle else _wrapped_call_impl).__code__
 
+
+def _keep_our_code() -> None:
+    global _has_compiled
+    _has_compiled = True
+    _choose_code()
+
+
+def _wrap(original: Function) -> Function:
     @torch_private.passes_through
-    def _wrapped_call_impl(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(self, *args, **kwargs)
-        if not is_stock:
-            call = original.__get__(self)
-        elif (call := self._compiled_call_impl) is None:
-            call = self._call_impl
-        if not watching or (calls := _calls_here()) is None or (frames := calls.enter(self)) is None:
-            return call(*args, **kwargs)
+    def around_another_tools(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        calls = None if is_dynamo_compiling() else _calls_here()
+        frames = calls and calls.enter(self)
         try:
-            return call(*args, **kwargs)
+            return original(self, *args, **kwargs)
         finally:
-            calls.leave(*frames)
+            if calls and frames:
+                calls.leave(*frames)
 
-    return _wrapped_call_impl
+    _choose_code()
+    return _replacement if original is _STOCK else around_another_tools
 
 
+before_compiling.append(_keep_our_code)
 CALL_PATCH = Wrapped(nn.Module, "__call__", _wrap)

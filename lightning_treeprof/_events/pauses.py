@@ -16,6 +16,8 @@ from .reducer import Pause
 _MAX_STAMPS = 40_000
 
 _listening: dict["Pauses", None] = {}
+# Called as Dynamo starts to trace, while a run is going.
+before_compiling: list[Callable[[], None]] = []
 
 
 class Pauses:
@@ -44,6 +46,8 @@ class Pauses:
         return partial(getattr, type("Stamper", (), {"start": stamp(True), "stop": stamp(False)})())
 
     def compile_starts(self, arguments: object = None) -> None:
+        for listener in before_compiling:
+            listener()
         label = RECOMPILE if torch_private.is_recompilation(arguments) else COMPILE
         self._compiling[get_ident()] = self._clock(), get_ident(), label, True
 

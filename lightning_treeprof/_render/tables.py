@@ -1,6 +1,7 @@
 """The tables of a text report."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from .._analysis.analysis import Analysis
@@ -37,14 +38,22 @@ def steps_table(analysis: Analysis, tree: Tree, view: View, max_lines: int = 12)
     return table([title, unit, "%", "calls"], body)
 
 
-def modules_table(record: Record, tree: Tree, view: View, focus: list[str] | None = None) -> list[Line]:
-    roots = outermost(module_items(tree, record.model, hook_is_root=not record.model_has_row), focus)
-    on_gpu = bool(tree.gpu_steps)
-    has_memory = any(amount is not None for amount in tree.columns.get("left_bytes", ()))
-    whole_ms = sum(root.times.total for root in roots)
+def modules_table(record: Record, tree: Tree, view: View, focus: tuple[str, ...] | None = None) -> list[Line]:
     noun = "sampled step" if tree.phase == record.phase else f"sampled {tree.phase} step"
     title = f"Modules, {plural(tree.steps, noun)}"
     title += "" if tree.epoch == record.epoch else f" of epoch {tree.epoch}"
+    return list(_modules_table(title, tree, record.model, record.model_has_row, view, focus))
+
+
+# Short epochs show one earlier tree again and again.
+@lru_cache(maxsize=1)
+def _modules_table(
+    title: str, tree: Tree, model: str | None, model_has_row: bool, view: View, focus: Sequence[str] | None
+) -> list[Line]:
+    roots = outermost(module_items(tree, model, hook_is_root=not model_has_row), focus)
+    on_gpu = bool(tree.gpu_steps)
+    has_memory = any(amount is not None for amount in tree.columns.get("left_bytes", ()))
+    whole_ms = sum(root.times.total for root in roots)
     heading = [title, "CUDA" if on_gpu else "total", "%", "forward", "backward", "self"]
     heading += ["CPU"] * on_gpu + ["keeps"] * has_memory + ["calls"]
     body = []
@@ -60,7 +69,7 @@ def modules_table(record: Record, tree: Tree, view: View, focus: list[str] | Non
     return table(heading, body)
 
 
-def ops_table(tree: Tree, view: View, focus: list[str] | None = None) -> list[Line]:
+def ops_table(tree: Tree, view: View, focus: Sequence[str] | None = None) -> list[Line]:
     on_gpu = bool(tree.gpu_steps)
     roots = outermost(call_items(tree), focus)
     whole_ms = sum(root.times.total for root in roots)

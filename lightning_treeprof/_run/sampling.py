@@ -13,7 +13,7 @@ _FIRST_SAMPLES = 3
 # An epoch of a second gets a sample: early if the last epoch was as long, or else just before it gets there.
 _LONG_EPOCH_NS = 1_000_000_000
 # A sample with a probe costs far more, so it also waits until that is no more than this share of the run.
-_FLOOR_SHARE = 0.006
+_FLOOR_SHARE = 0.002
 # Even an early one waits some steps, in which a GPU builds up the backlog that hides a sample's cost.
 _RUN_UP_STEPS = 8
 # Any epoch gets one once its steps prove slower than those of the last sampled epoch.

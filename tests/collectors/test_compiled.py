@@ -3,6 +3,7 @@
 import contextlib
 
 import jobs
+import processes
 import pytest
 import torch
 from jobs import WIDTH, Block, Job, Net, counts, delay, load, loader, rows, self_ms
@@ -145,3 +146,24 @@ def test_compile_time_is_apart_and_a_recompile_has_its_step(clock):
     assert self_ms(report, tree="sampled") == {"Sequential/0": 2, "compile": 100}
     assert rows(report, tree="sampled")["Sequential/1"]["max_ms"] == 0
     assert "Recompiled at train step 5, in 0.50 s." in str(report)
+
+
+def counts_of_a_first_compilation(profiled):
+    def train():
+        net = Net()
+        net.blocks[1] = Annotated(annotate=False, breaks=True)
+        with tp.profile(net, every_n_steps=3) if profiled else contextlib.nullcontext() as prof:
+            for step in range(12):
+                if step == 4:
+                    net.compile(backend="eager")
+                jobs.train_step(net)
+                if profiled:
+                    prof.step()
+
+    return counts(train)[1]
+
+
+def test_a_process_whose_first_compilation_comes_on_an_ordinary_step():
+    profiled, plain = (processes.alone(counts_of_a_first_compilation, flag) for flag in (True, False))
+    assert plain["graphs"] > 0
+    assert profiled == plain

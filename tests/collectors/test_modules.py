@@ -5,10 +5,12 @@ import gc
 import io
 import pickle
 import sys
+import traceback
 import weakref
 
 import jobs
 import lightning as L
+import processes
 import pytest
 import torch
 from jobs import WIDTH, Block, Job, Net, SlowBackward, delay, fit, rows, self_ms, train_step
@@ -307,3 +309,20 @@ def test_fx_tracing_while_profiling():
         torch.testing.assert_close(traced(torch.ones(2, WIDTH)), model(torch.ones(2, WIDTH)))
     assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == ["linear", "act"]
     assert rows(prof.report, tree="sampled")["Block"]["calls"] == 1
+
+
+def frames_of_ours_in_each_step():
+    def count(self, x):
+        seen.append(sum("lightning_treeprof" in frame.filename for frame in traceback.extract_stack()))
+        return x
+
+    seen, model = [], nn.Sequential(module(count))
+    with tp.profile(model, every_n_steps=3, warmup_steps=0) as prof:
+        for _ in range(6):
+            model(1)
+            prof.step()
+    return seen
+
+
+def test_an_ordinary_step_calls_modules_with_torchs_own_code():
+    assert processes.alone(frames_of_ours_in_each_step) == [2, 0, 0, 2, 0, 0]

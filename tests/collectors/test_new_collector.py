@@ -18,6 +18,6 @@ def test_a_collector_brings_its_own_column(monkeypatch, tmp_path):
     jobs.fit(jobs.Job(forward={1: 20}), options={"every_n_steps": 2})
     (report,) = tp.load(".")
     block = jobs.rows(report, tree="sampled")["training_step/blocks/1"]
-    assert 0 < block["self_thread_ms"] < block["thread_ms"] < block["cpu_ms"]
+    assert 0 < block["self_process_ms"] < block["process_ms"] < block["cpu_ms"]
     report.export("rows.csv")
-    assert "self_thread_ms" in (tmp_path / "rows.csv").read_text().splitlines()[0]
+    assert "self_process_ms" in (tmp_path / "rows.csv").read_text().splitlines()[0]

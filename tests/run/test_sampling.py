@@ -37,9 +37,9 @@ def test_the_rate_spends_a_third_of_the_budget_and_no_more(budget, fixed_ms, can
 
 def test_floors_beat_the_budget():
     sampler = Spending(1e-9, None)
-    assert run_sampler(sampler, 100, 20, 5, can_hold=True) == {1: Mode.HOST, 2: Mode.PROBE, 3: Mode.PROBE}
+    assert run_sampler(sampler, 100, 20, 1, can_hold=True) == {1: Mode.HOST, 2: Mode.PROBE, 3: Mode.PROBE}
     sampler.new_epoch(2 * 10**9)
-    assert run_sampler(sampler, 100, 20, 5, can_hold=True) == {8: Mode.HOST, 9: Mode.PROBE}
+    assert run_sampler(sampler, 100, 20, 1, can_hold=True) == {8: Mode.HOST, 9: Mode.PROBE}
     assert sampler.forced == 2
     sampler.new_epoch(10**8)
     assert run_sampler(sampler, 30, 20, 5) == {}
@@ -77,6 +77,6 @@ def test_a_fixed_period():
 def test_a_costly_sample_is_not_taken_in_every_epoch_of_a_second():
     sampler, sampled = Spending(1e-9, None), []
     for _ in range(7):
-        sampled.append(bool(run_sampler(sampler, 55, 20, 6.5, can_hold=True)))
+        sampled.append(bool(run_sampler(sampler, 55, 20, 2.1, can_hold=True)))
         sampler.new_epoch(11 * 10**8)
     assert sampled[2:] == [True, False, True, False, True]

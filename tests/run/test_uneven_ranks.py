@@ -71,7 +71,7 @@ def graphs_of_a_step_that_gathers(profiled):
     class Gathering(jobs.Job):
         def training_step(self, batch, batch_idx):
             loss = self(batch).sum()
-            return loss + 0 * self.all_gather(loss.detach()).sum()
+            return loss + 0 * self.all_gather(loss.detach()[None]).sum()
 
     def train():
         model = Gathering()

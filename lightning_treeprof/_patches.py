@@ -106,6 +106,12 @@ def _release(patch: Patch, holder: ExitStack) -> None:
             del _holders[patch]
 
 
+def release(holder: ExitStack) -> None:
+    """For when a signal's exception has made the holder skip one of its callbacks."""
+    for patch in held()[::-1]:
+        _release(patch, holder)
+
+
 def held() -> list[Patch]:
     return list(_holders)
 

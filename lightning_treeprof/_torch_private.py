@@ -56,10 +56,6 @@ def compile_announcers() -> list[tuple[Any, str]]:
     return [(handler, "run_start_callbacks"), (handler, "run_end_callbacks")]
 
 
-def announces_compiling() -> bool:
-    return hasattr(*compile_announcers()[0])
-
-
 def is_recompilation(arguments: object) -> bool:
     """Whether a compile callback's id, `frame/attempt`, is of a frame that was compiled before."""
     is_dynamo = _find(arguments, "callback_trigger.name") == "DYNAMO"

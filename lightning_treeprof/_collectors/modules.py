@@ -12,11 +12,11 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from .. import _torch_private as torch_private
+from .._events import shortcuts
 from .._events.active import RunLog, active
 from .._events.call_tree import Frame
 from .._events.labels import RECOMPUTATION
 from .._events.log import Observer
-from .._events.pauses import before_compiling
 from .._events.step import Step
 from .._patches import Function, Wrapped, hold
 from .base import Collector, Context, Draft
@@ -121,22 +121,13 @@ def _wrapped_call_impl(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 _STOCK = torch_private.stock_call()
 _replacement = FunctionType(_wrapped_call_impl.__code__, globals())
-_has_compiled = False
 
 
 def _choose_code() -> None:
-    """Even idle, our code slows a launch-bound model. So between observed steps the replacement has torch's.
-
-    But Dynamo recompiles when a function's code changes, so once it has traced anything, ours stays.
-    """
-    is_idle = _STOCK and not (watching or _has_compiled) and torch_private.announces_compiling()
+    """Even idle, our code slows a launch-bound model. So between observed steps it gives way to torch's."""
+    # There is no call in these lines, so no other thread can come between them.
+    is_idle = _STOCK and shortcuts.allowed and not watching
     _replacement.__code__ = (_STOCK if is_idle else _wrapped_call_impl).__code__
-
-
-def _keep_our_code() -> None:
-    global _has_compiled
-    _has_compiled = True
-    _choose_code()
 
 
 def _wrap(original: Function) -> Function:
@@ -154,5 +145,5 @@ def _wrap(original: Function) -> Function:
     return _replacement if original is _STOCK else around_another_tools
 
 
-before_compiling.append(_keep_our_code)
+shortcuts.on_end.append(_choose_code)
 CALL_PATCH = Wrapped(nn.Module, "__call__", _wrap)

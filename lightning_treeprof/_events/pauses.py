@@ -9,6 +9,7 @@ from threading import get_ident
 
 from .. import _torch_private as torch_private
 from .._patches import Entry, Function, Listed, Patch, Wrapped
+from . import shortcuts
 from .labels import COMPILE, GC, RECOMPILE, Label
 from .reducer import Pause
 
@@ -16,8 +17,6 @@ from .reducer import Pause
 _MAX_STAMPS = 40_000
 
 _listening: dict["Pauses", None] = {}
-# Called as Dynamo starts to trace, while a run is going.
-before_compiling: list[Callable[[], None]] = []
 
 
 class Pauses:
@@ -46,8 +45,7 @@ class Pauses:
         return partial(getattr, type("Stamper", (), {"start": stamp(True), "stop": stamp(False)})())
 
     def compile_starts(self, arguments: object = None) -> None:
-        for listener in before_compiling:
-            listener()
+        shortcuts.end()
         label = RECOMPILE if torch_private.is_recompilation(arguments) else COMPILE
         self._compiling[get_ident()] = self._clock(), get_ident(), label, True
 
@@ -85,7 +83,8 @@ def _dynamo() -> list[Patch]:
 
         return tell_runs
 
-    methods = zip(
-        torch_private.compile_announcers(), (Pauses.compile_starts, Pauses.compile_ends), strict=True
-    )
+    announcers = torch_private.compile_announcers()
+    if not hasattr(*announcers[0]):
+        shortcuts.end()
+    methods = zip(announcers, (Pauses.compile_starts, Pauses.compile_ends), strict=True)
     return [Wrapped(*method, partial(wrap, listener)) for method, listener in methods]

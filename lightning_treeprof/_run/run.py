@@ -17,7 +17,7 @@ from .._events.totals import Totals
 from .._faults import Faults
 from .._options import Options
 from .._output.publisher import Publisher
-from .._patches import Patch, hold
+from .._patches import Patch, hold, release
 from .._record.model import Record
 from . import overhead, shutdown
 from .interim import Interim
@@ -347,15 +347,24 @@ class Run:
         if not self.running:
             return self.publisher.last
         self._skip = 0
-        with self._undo, self.log.faults.guard("ending the profile"):
-            try:
-                if not self.log.failed and self._has_more_to_write(complete=complete):
-                    self.epoch(complete=complete, last=True)
-                if complete and self.running and not self.log.failed:
-                    self._schedule.warn_unreached(self._job.phases)
-            finally:
-                self.publisher.finish(wait_for_ranks=complete)
+        try:
+            with self._undo, self.log.faults.guard("ending the profile"):
+                self._write_the_rest(complete=complete)
+        except BaseException:  # A signal's, which may have landed in the midst of undoing.
+            self._undo.close()
+            active.remove(self.log)
+            release(self._undo)
+            raise
         return self.publisher.last
+
+    def _write_the_rest(self, *, complete: bool) -> None:
+        try:
+            if not self.log.failed and self._has_more_to_write(complete=complete):
+                self.epoch(complete=complete, last=True)
+            if complete and self.running and not self.log.failed:
+                self._schedule.warn_unreached(self._job.phases)
+        finally:
+            self.publisher.finish(wait_for_ranks=complete)
 
     @contextmanager
     def _own_time(self) -> Iterator[int]:

@@ -1,16 +1,18 @@
 """A signal's exception arrives wherever it lands, and children inherit nothing."""
 
 import _thread
+import contextlib
 import ctypes
 import gc
 import inspect
+import itertools
 import multiprocessing
 import operator
 import os
 import signal
 import sys
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -298,3 +300,36 @@ def files_of_a_child():
 def test_a_forked_child_that_leaves_the_block_writes_nothing():
     assert alone(files_of_a_child) == (0, [])
     assert len(load("out")) == 1
+
+
+def left_by_interrupted_stops():
+    """Ctrl-C on each line of contextlib's that runs while a profile stops."""
+
+    def interrupt(frame, event, _):
+        if frame.f_code.co_filename == contextlib.__file__ and isinstance(
+            frame.f_locals.get("self"), ExitStack
+        ):
+            if event == "line" and next(lines) == target:
+                raise KeyboardInterrupt
+            return interrupt
+        return None
+
+    before, left = patchable(), []
+    for target in itertools.count():
+        lines, prof = itertools.count(), tp.profile(Net(1))
+        prof.start()
+        try:
+            sys.settrace(interrupt)
+            prof.stop()
+            return target, left
+        except KeyboardInterrupt:
+            left += changed_since(before)
+        finally:
+            sys.settrace(None)
+    return None
+
+
+def test_ctrl_c_while_stopping_leaves_nothing_installed(lenient):
+    tried, left = alone(left_by_interrupted_stops)
+    assert tried > 20
+    assert not left

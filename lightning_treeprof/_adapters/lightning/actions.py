@@ -58,7 +58,8 @@ class _Action:
                     label = None  # It fetches ahead, which Lightning announces only after the first epoch.
                 self._opened = label
             if label is not None:
-                log.open(label)
+                frame = log.top.children.get(label.key)
+                log.move(frame) if frame else log.open(label)
         except Exception as error:
             log.fail(error)
         return self._name
@@ -67,8 +68,9 @@ class _Action:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         log = self._log
         try:
-            if self._opened is not None:
-                log.close(self._opened)
+            if (label := self._opened) is not None:
+                top = log.top
+                log.move(top.parent) if top.label is label else log.close(label)
             if self._after is not None and kind is None and not log.top.in_hook:
                 self._after()
         except Exception as fault:

@@ -31,8 +31,8 @@ class BackwardCollector(Collector):
         super().__init__(context)
         self._can_attribute = torch_private.can_attribute_backward()
         self._origins = graph.Origins()
-        # Whether a graph was too long to walk to its end; and whether that graph was kept, to grow.
-        self._was_cut = self._may_grow = False
+        # The limits that have kept a walk of this epoch from the end of its graph.
+        self._cut_at: set[int] = set()
         hold(
             context.undo,
             Entry(_collectors, context.log, self),
@@ -57,13 +57,14 @@ class BackwardCollector(Collector):
         hooks = _Pass(log, caller, outermost=outermost, times_sync=times_sync)
         if not self._can_attribute or torch_private.compiled_autograd_is_on():
             return hooks
-        if log.observers and not self._may_grow:
+        if log.observers and (limit := self._chain_limit()):
             since = log.pause_observers()
             self._origins.move(log.top)
-            numbers, nodes, is_whole = graph.walk(graph.roots_of(outputs))
+            numbers, nodes, is_whole = graph.walk(graph.roots_of(outputs), limit)
             origins, is_threaded = self._origins.of(numbers)
             if not is_whole:
-                self._was_cut, self._may_grow, origins[-1] = True, retained, (None, None)
+                self._cut_at.add(limit)
+                origins[-1] = None, None
             # The engine runs one thread's nodes by falling sequence number, so a hook is needed only where
             # the origin changes. That fails if it may skip nodes, or if several threads made them.
             hooks.attach(nodes, origins, to_all=partial_pass or (outermost and is_threaded))
@@ -72,17 +73,27 @@ class BackwardCollector(Collector):
             hooks.attach_to_start(graph.roots_of(outputs))
         return hooks
 
+    def _chain_limit(self) -> int:
+        if not (limit := graph.chain_limit()):
+            self._cut_at.add(limit)
+        return limit
+
     def report(self, draft: Draft) -> None:
         if not self._can_attribute:
             draft.notes.append("This torch does not let backward time be traced to modules.")
-        if self._was_cut or self._may_grow:
+        if graph.MAX_CHAIN in self._cut_at:
             draft.notes.append(
                 f"The autograd graph is over {graph.MAX_CHAIN:,} operations long. "
                 "Backward time past that is the backward row's own."
             )
+        if self._cut_at - {graph.MAX_CHAIN}:
+            draft.notes.append(
+                f"An autograd graph of over {graph.MAX_CHAIN:,} operations was still in memory during later "
+                "backward passes. Some or all of their time is the backward row's own."
+            )
 
     def new_epoch(self) -> None:
-        self._was_cut = False
+        self._cut_at = set()
 
 
 class _Pass:

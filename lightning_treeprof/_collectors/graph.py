@@ -1,5 +1,6 @@
 """Finds the call stack that made each node of an autograd graph."""
 
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
@@ -14,6 +15,10 @@ from .._torch_private import next_sequence_number, sequence_number
 MAX_EVENTS = 50_000
 # torch frees a node that Python has seen by recursion, with up to 260 bytes of C stack for each in a chain.
 MAX_CHAIN = 4_000
+# A walk that is cut short may be on the same chain as earlier ones, which it cannot tell without seeing
+# the nodes. So the limit falls with the number of cut walks whose graphs still live, from any run.
+_LIMITS = (MAX_CHAIN, MAX_CHAIN // 4, 0)
+_cuts: list["weakref.ref[_Cut]"] = []
 
 # AccumulateGrad's sequence number. Such a node outlives the step, and runs straight after the node
 # that made its gradient, whose owner is the right one for it too.
@@ -23,13 +28,23 @@ _ACCUMULATE = 2**64 - 1
 Origin = tuple[Frame | None, Frame | None]
 
 
+class _Cut:
+    """Held by the nodes at which a walk stopped, so it lives as long as any chain that runs through them."""
+
+
+def chain_limit() -> int:
+    """How long a chain the next walk may follow."""
+    _cuts[:] = [cut for cut in _cuts if cut() is not None]
+    return _LIMITS[min(len(_cuts), len(_LIMITS) - 1)]
+
+
 def roots_of(outputs: Iterable[Any]) -> list[Any]:
     """The outputs are tensors or gradient edges."""
     nodes = (getattr(output, "grad_fn", None) or getattr(output, "node", None) for output in outputs)
     return [node for node in nodes if node is not None and sequence_number(node) != _ACCUMULATE]
 
 
-def walk(roots: list[Any]) -> tuple[list[int], list[Any], bool]:
+def walk(roots: list[Any], limit: int) -> tuple[list[int], list[Any], bool]:
     """Sequence numbers and nodes in the order that they run, and whether that is all of them."""
     chains = dict.fromkeys(roots, 1)
     queue = sorted((-sequence_number(root), id(root), root) for root in chains)
@@ -38,7 +53,10 @@ def walk(roots: list[Any]) -> tuple[list[int], list[Any], bool]:
         number, _, node = heappop(queue)
         numbers.append(-number)
         nodes.append(node)
-        if (length := chains[node] + 1) > MAX_CHAIN:
+        if (length := chains[node] + 1) > limit:
+            _cuts.append(weakref.ref(cut := _Cut()))
+            for end in (node, *(waiting for _, _, waiting in queue)):
+                end.metadata.setdefault("treeprof", []).append(cut)
             return numbers, nodes, False
         for child, _ in node.next_functions:
             if child in chains:

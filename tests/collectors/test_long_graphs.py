@@ -83,24 +83,75 @@ class Chain(nn.Module):
         return state
 
 
-def grow(steps):
+def free_on_a_small_stack(kept):
+    """A smaller stack overflows on a shorter graph."""
+    threading.stack_size(3 * 2**19)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kept.clear).result()
+
+
+def grow(steps, retain):
     """Each step adds a short piece to one graph, and differentiates that piece."""
     model, state, total = Chain(), torch.ones(1, requires_grad=True), 0
     with tp.profile(model, dirpath="out", every_n_steps=1, warmup_steps=0) as prof:
         for _ in range(steps):
             start, state = state, model(state)
-            total += torch.autograd.grad(state, start, retain_graph=True)[0].item()
+            total += torch.autograd.grad(state, start, retain_graph=retain)[0].item()
             prof.step()
         del start
-        # A smaller stack overflows on a shorter graph.
-        threading.stack_size(2**20)
         kept, state = [state], None
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(kept.clear).result()
+        free_on_a_small_stack(kept)
     return total
 
 
-def test_a_graph_that_is_kept_and_grows_over_many_sampled_steps():
-    assert alone(grow, 40) == 40
+@pytest.mark.parametrize("retain", [True, False])
+def test_a_graph_that_is_kept_and_grows_over_many_sampled_steps(retain):
+    assert alone(grow, 40, retain) == 40
     (report,) = load("out")
     assert rows(report, tree="sampled")["backward"]["calls"] == 40
+
+
+def backward_in_pieces(runs):
+    model, states, grad = Chain(), [torch.ones(1, requires_grad=True)], torch.ones(1)
+    for _ in range(60):
+        states.append(model(states[-1]))
+    kept = [states[-1]]
+    for _ in range(runs):
+        with tp.profile(model):
+            for _ in range(60 // runs):
+                (grad,) = torch.autograd.grad(states.pop(), states[-1], grad)
+    free_on_a_small_stack(kept)
+    return grad.item()
+
+
+@pytest.mark.parametrize("runs", [1, 20])
+def test_a_backward_pass_in_pieces(runs):
+    assert alone(backward_in_pieces, runs) == 1
+
+
+@pytest.mark.parametrize(("long_graphs", "kept"), [(1, False), (1, True), (3, False), (3, True)])
+def test_modules_have_backward_times_after_a_long_graph(clock, long_graphs, kept):
+    def short_epoch():
+        jobs.train_step(model)
+        prof.step()
+        report = prof.epoch()
+        return jobs.self_ms(report, tree="sampled"), [note for note in report.notes if "graph" in note]
+
+    model, losses = jobs.Net(backward={1: 5}), []
+    split = {"backward/Net/blocks/1": 5}, []
+    with tp.profile(model, every_n_steps=1, warmup_steps=0) as prof:
+        for _ in range(long_graphs):
+            losses.append(nn.Sequential(*[Chain()] * 9)(torch.ones(1, requires_grad=True)))
+            losses[-1].backward(retain_graph=True)
+            if not kept:
+                losses.clear()
+            prof.step()
+        prof.epoch()
+        times, notes = short_epoch()
+        if len(losses) > 1:
+            assert times == {"backward": 5}
+            assert ["still in memory" in note for note in notes] == [True]
+        else:
+            assert (times, notes) == split
+        losses.clear()
+        assert short_epoch() == split

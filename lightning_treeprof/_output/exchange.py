@@ -19,6 +19,16 @@ class Ranks:
     store: Any = None
 
 
+def join_run(store: Any, stage: str, rank: int, new_id: str) -> str:
+    """The id of the first run that this rank has not been in, and that no rank has ended."""
+    while True:
+        turn = store.add(f"treeprof/{stage}/runs/{rank}", 1)
+        # The first rank to get here names the run for all.
+        run_id: str = store.compare_set(f"treeprof/{stage}/id/{turn}", "", new_id).decode()
+        if not store.check([f"treeprof/{run_id}/ended"]):
+            return run_id
+
+
 class Exchange:
     def __init__(self, ranks: Ranks) -> None:
         self._store = ranks.store
@@ -28,6 +38,9 @@ class Exchange:
 
     def _key(self, epoch: int, rank: int) -> str:
         return f"{self._prefix}/{epoch}/{rank}"
+
+    def end_run(self) -> None:
+        self._store.set(f"{self._prefix}/ended", "1")
 
     def post_folder(self, folder: str) -> None:
         self._store.set(f"{self._prefix}/folder", os.fsencode(folder))

@@ -152,6 +152,10 @@ class Publisher:
 
     def finish(self, *, wait_for_ranks: bool) -> None:
         """Returns once everything is written."""
+        if self._exchange is not None:
+            # Before the wait, in which a rank that has no part in this run may start its next.
+            with self._faults.guard("exchanging summaries between ranks"):
+                self._exchange.end_run()
         deadline = time.monotonic() + _FINAL_WAIT_S
         while wait_for_ranks and not self._gather() and time.monotonic() < deadline:
             time.sleep(0.02)

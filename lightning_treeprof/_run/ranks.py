@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from .. import _torch_private as torch_private
 from .._faults import Faults
-from .._output.exchange import Ranks
+from .._output.exchange import Ranks, join_run
 
 
 def find_ranks(stage: str, faults: Faults, rank: int | None = None, world_size: int | None = None) -> Ranks:
@@ -20,8 +20,5 @@ def find_ranks(stage: str, faults: Faults, rank: int | None = None, world_size: 
     if distributed and world_size > 1:
         with faults.guard("reaching the other ranks"):
             if (found := torch_private.default_store()) is not None:
-                # The first rank to start its n-th run of this stage names that run for all.
-                turn = found.add(f"treeprof/{stage}/runs/{rank}", 1)
-                run_id = found.compare_set(f"treeprof/{stage}/id/{turn}", "", run_id).decode()
-                store = found
+                run_id, store = join_run(found, stage, rank, run_id), found
     return Ranks(run_id, rank, world_size, distributed, store)

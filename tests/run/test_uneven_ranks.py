@@ -150,3 +150,20 @@ def test_a_rank_that_is_switched_off_for_one_run():
     reports = load(".")
     assert [(report.stage, report.rank) for report in reports] == [("fit", 0), ("test", 0), ("test", 1)]
     assert ["Missing: rank 1." in str(report) for report in reports[:2]] == [True, False]
+
+
+def fit_thrice(first_on):
+    for name in ("first", "second", "third"):
+        is_on = name != "first" or os.environ["RANK"] == str(first_on)
+        run = ddp(callbacks=[tp.TreeProfilerCallback()] * is_on, default_root_dir=name)
+        run.fit(jobs.Job(), loader())
+    run.strategy.barrier()
+
+
+@pytest.mark.parametrize("first_on", [0, 1])
+def test_runs_on_all_ranks_after_a_run_on_one(first_on):
+    on_two_ranks(fit_thrice, first_on)
+    runs = [load(name) for name in ("first", "second", "third")]
+    assert [sorted(report.rank for report in run) for run in runs] == [[first_on], [0, 1], [0, 1]]
+    assert [len({report.run_id for report in run}) for run in runs] == [1, 1, 1]
+    assert len({run[0].run_id for run in runs}) == 3

@@ -61,29 +61,39 @@ class ReportFiles:
         self.text_path = f"{stem}.txt" if is_local(folder) else f"{stem}.parts"
         self._part = None if is_local(folder) else f"{stem}.parts/{time.time_ns()}-{os.urandom(3).hex()}"
         self._parts_written = 0
-        # The sampled tree that was written last, and the epoch of the record that holds it.
-        self._stored: tuple[Tree | None, int] = None, 0
+        # The sampled tree that was written last, and the epoch and file of the record that holds it.
+        self._stored: tuple[Tree | None, int, str] = None, 0, ""
 
     def add_record(self, record: Record) -> None:
-        tree, epoch = self._stored
-        if tree is not None and record.latest == tree and epoch < record.epoch:
+        tree, epoch, path = self._stored
+        if tree is not None and record.latest == tree and epoch < record.epoch and _has_content(path):
             record = structs.replace(record, latest=None, latest_in=epoch)
         mark = b"" if self._part or _ends_cleanly(self.records_path) else b"\n%s\n" % TORN_MARK
-        self._add(self.records_path, ".jsonl", b"%s%s\n" % (mark, encode(record)))
+        path = self._add(self.records_path, ".jsonl", b"%s%s\n" % (mark, encode(record)))
         if record.module_tree is not None:
-            self._stored = record.module_tree, record.epoch
+            self._stored = record.module_tree, record.epoch, path
 
     def add_text(self, text: str) -> None:
         """Add one report's text to the log, with blank lines after it."""
         data = text.rstrip("\n").encode("utf-8", "backslashreplace")
         self._add(self.text_path, ".txt", data + b"\n\n\n")
 
-    def _add(self, path: str, suffix: str, data: bytes) -> None:
-        if self._part is None:
-            _write(path, data, "ab")
-        else:
+    def _add(self, path: str, suffix: str, data: bytes) -> str:
+        """Returns the file that it went to."""
+        if self._part is not None:
             self._parts_written += 1
-            _write(f"{self._part}-{self._parts_written:08d}{suffix}", data, "wb")
+            path = f"{self._part}-{self._parts_written:08d}{suffix}"
+        _write(path, data, "wb" if self._part else "ab")
+        return path
+
+
+def _has_content(path: str) -> bool:
+    """A file may be deleted, moved or emptied in mid-run."""
+    filesystem, name = locate(path)
+    try:
+        return bool(filesystem.size(name))
+    except OSError:
+        return False
 
 
 def _ends_cleanly(path: str) -> bool:

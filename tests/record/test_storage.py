@@ -155,3 +155,23 @@ def test_an_epoch_whose_modules_were_lost_says_so(short_epochs, tmp_path):
     (report,) = load("cut.jsonl")
     assert report.notes == ["Module times are absent: they are in the record of epoch 0, which is missing."]
     assert report.findings[0]["name"] == "training_step"
+
+
+@pytest.mark.parametrize("loss", ["deleted", "emptied", "deleted from a store"])
+def test_modules_are_written_again_after_their_file_is_lost(clock, loss, overwriting):
+    folder, model = overwriting if "store" in loss else "out", jobs.Net(forward={1: 1})
+    with tp.profile(model, dirpath=folder, warmup_steps=0, every_n_steps=1000) as prof:
+        for number in range(5):
+            if number == 3 and loss == "emptied":
+                os.truncate("out/loop-rank0.jsonl", 0)
+            elif number == 3:
+                filesystem, root = fsspec.url_to_fs(folder)
+                filesystem.rm(root, recursive=True)
+            for _ in range(10):
+                jobs.train_step(model)
+                prof.step()
+            prof.epoch()
+    reports = load(folder)
+    assert [report.epoch for report in reports] == [3, 4]
+    assert all("of epoch 0" in str(report) for report in reports)
+    assert [report.findings[0]["module"] for report in reports] == ["blocks.1"] * 2

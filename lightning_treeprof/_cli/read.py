@@ -107,7 +107,8 @@ def check(arguments: Namespace) -> int:
     lines = [Line(f"FAIL: the step is slower by more than {100 * limit:g}%, allowing for noise.", "red")]
     if worst := comparison.worst_row():
         figures = f"{number(worst.before_ms)} -> {number(worst.after_ms)} ms a step ({signed(worst.ms)})"
-        lines.append(Line(f"Most of it is in {printable(worst.name)}: {figures}."))
+        share = "Most" if worst.ms > comparison.step.ms / 2 else "Part"
+        lines.append(Line(f"{share} of it is in {printable(worst.name)}: {figures}."))
     terminal.show([*lines, *damage, *comparison_lines(comparison, 5)])
     return 1
 

@@ -166,6 +166,13 @@ def test_check_allows_for_noise_and_catches_a_slow_block(clock, monkeypatch, tre
     treeprof("check", "before0", "slow0", "--max-regression", "50%")
 
 
+@pytest.mark.parametrize(("rises", "share"), [((7, 2, 2), "Most"), ((4, 3, 3), "Part")])
+def test_check_says_most_only_of_over_half(clock, treeprof, rises, share):
+    for name, extra in (("before", (0, 0, 0)), ("after", rises)):
+        fit(Job(forward={block: 5 + ms for block, ms in enumerate(extra)}), default_root_dir=name)
+    assert f"{share} of it is in blocks.0 forward" in treeprof("check", "before", "after", status=1)
+
+
 def test_check_refuses_what_it_cannot_compare(slow, treeprof, tmp_path):
     from foreign_models import GAN
 

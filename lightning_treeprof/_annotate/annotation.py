@@ -12,6 +12,7 @@ from .._faults import Faults
 from .._torch_private import never_compiled
 
 _faults = Faults()
+_HOOKS = ("hook", "callback")
 
 
 class Annotation:
@@ -56,9 +57,27 @@ class Annotation:
         try:
             if active.open_ranges:
                 ranges.close_standalone(self.label)
-            if own is not None:
+            if own is not None and (top := own.top).key == self.label.key:
+                own.move(top.parent)
+            elif own is not None:
                 own.close(self.label)
+                if own.top is top and kind is None:
+                    _warn_if_ended_with_a_hook(own, self.label)
             elif active.logs:
                 active.logs[-1].other_threads.close(self.label)
         except Exception as fault:
             own.fail(fault) if own else _faults.report("an annotation", fault)
+
+
+def _warn_if_ended_with_a_hook(log: RunLog, label: Label) -> None:
+    """For an exit with nothing to end. Only a row in another hook tells it from one begun before the run."""
+    frames = [log.tree.base] if log.top.label.kind in _HOOKS else []
+    for frame in frames:
+        if frame.label.kind in _HOOKS and label.key in frame.children and not log.top.is_within(frame):
+            message = (
+                f"region {label.name!r} was left in a later hook, but ended with the hook that entered it. "
+                "To time across hooks, use trainer.profiler.start(name) and stop(name)."
+            )
+            return log.faults.warn_once(message, key="region across hooks")
+        frames += (call for call in frame.children.values() if call.label.kind not in ("module", "region"))
+    return None

@@ -8,6 +8,7 @@ import pytest
 import torch
 from jobs import Job, delay, fit, load, loader, rows
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from processes import our_warnings
 from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_treeprof as tp
@@ -115,6 +116,47 @@ def test_a_stop_with_no_start_warns():
     with pytest.warns(tp.TreeProfWarning, match="stray"):
         (report,) = fit(Stray())
     assert report.complete
+
+
+def test_a_region_that_is_left_in_a_later_hook_warns_once():
+    class Across(Job):
+        def on_train_batch_start(self, *_):
+            tp.region("across").__enter__()
+
+        def on_train_batch_end(self, *_):
+            tp.region("across").__exit__(None, None, None)
+
+    with our_warnings() as messages:
+        fit(Across())
+    assert ["'across'" in message and "profiler.start" in message for message in messages] == [True]
+
+
+def test_other_regions_that_have_ended_do_not_warn():
+    class Failing(torch.nn.Module):
+        def forward(self):
+            tp.region("failed").__enter__()
+            raise KeyError
+
+    class Sound(Job):
+        def on_train_start(self):
+            tp.region("before the run").__exit__(None, None, None)
+
+        def on_train_batch_start(self, *_):
+            self.trainer.profiler.start("span")
+
+        def on_train_batch_end(self, *_):
+            self.trainer.profiler.stop("span")
+            try:
+                self.failing()
+            except KeyError:
+                tp.region("failed").__exit__(None, None, None)
+
+    model = Sound()
+    model.failing = Failing()
+    tp.region("before the run").__enter__()
+    with our_warnings() as messages:
+        fit(model, options={"every_n_steps": 2})
+    assert not messages
 
 
 class SlowToStart(IterableDataset):

@@ -176,6 +176,31 @@ def test_an_unsized_iterables_first_fetch_is_the_same_row_in_every_epoch(clock, 
     assert all(rows(report, phase)["data wait"]["max_ms"] <= 1 for report in reports)
 
 
+class SlowToIterate:
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        delay(50)
+        return iter(loader(6, ms=1))
+
+
+@pytest.mark.parametrize(("stage", "phase"), [("validate", "val"), ("predict", "predict")])
+@pytest.mark.parametrize(
+    ("source", "workers", "start_up_ms", "waits"),
+    [(SlowToStart, 0, 51, 15), (SlowToIterate, 0, 50, 18), (SlowToIterate, 1, 51, 15)],
+)
+def test_each_of_several_loaders_has_a_start_up(clock, stage, phase, source, workers, start_up_ms, waits):
+    loaders = [source() for _ in range(3)]
+    for one in loaders:
+        one.num_workers = workers
+    getattr(jobs.trainer(tp.TreeProfiler(every_n_steps=1)), stage)(Job(), loaders)
+    (report,) = jobs.load(".")
+    assert jobs.self_ms(report, "between")["loader start-up"] == 3 * start_up_ms
+    assert rows(report, phase)[""]["steps"] == rows(report, phase, "sampled")[""]["steps"] == 18
+    assert jobs.self_ms(report, phase) == {"data wait": pytest.approx(waits / 18)}
+
+
 def test_optimizer_steps_where_the_strategy_accumulates(trace):
     class Accumulating(SingleDeviceStrategy):
         """As with DeepSpeed, Lightning calls the optimizer for every batch."""

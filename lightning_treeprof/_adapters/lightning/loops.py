@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._events.labels import Label
 from ..._run.run import Run
-from . import patches
+from . import next_loader, patches
 from .names import DATA_WAIT, LOADER_START
 
 _PHASES = {
@@ -33,13 +33,14 @@ class Loops:
         self._phase = "train"
         self._batches = 0
         self._length: float = 0
+        self._start_up_has_a_batch = False
         # DeepSpeed is asked to step on every batch, and accumulates by itself.
         accumulates = trainer.strategy.handles_gradient_accumulation
         self.step_optimizer = self._step_unless_accumulating if accumulates else run.optimizer_stepped
 
     def install(self) -> None:
         self.run.number_epoch(self.trainer.current_epoch if self.stage == "fit" else 0)
-        self.run.hold(*patches.for_trainer(self))
+        self.run.hold(*patches.for_trainer(self), *next_loader.patches(self))
 
     @property
     def folder(self) -> str:
@@ -53,6 +54,7 @@ class Loops:
     def loader_started(self, workers: int | None, *, has_fetched: bool) -> None:
         phase = self._current_phase()
         self._starting.add(phase) if workers and not has_fetched else self._starting.discard(phase)
+        self._start_up_has_a_batch = bool(workers) or has_fetched
         if phase == "train" or self.stage != "fit":
             self.run.workers = workers
 
@@ -63,6 +65,22 @@ class Loops:
             return LOADER_START
         self._next_step()
         return DATA_WAIT
+
+    def interrupt_fetch(self) -> None:
+        """The running fetch starts another loader, which is no part of a step."""
+        log = self.run.log
+        log.close(DATA_WAIT)
+        self._in_batch = False
+        self.run.between()
+        log.open_silently(DATA_WAIT)  # So that the end of the fetch ends the start-up.
+        log.open(LOADER_START)
+
+    def resume_fetch(self) -> None:
+        """The loader's first batch counts as the first loader's did."""
+        if not self._start_up_has_a_batch:
+            self.run.log.close(DATA_WAIT)
+            self._next_step()
+            self.run.log.open(DATA_WAIT)
 
     def start_batch(self) -> None:
         """With `dataloader_iter` the step hook does the fetching, so a step can start at its hooks."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 from jobs import Job, delay, fit, load, loader, rows
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from processes import our_warnings
 from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_treeprof as tp
@@ -117,6 +118,47 @@ def test_a_stop_with_no_start_warns():
     assert report.complete
 
 
+def test_a_region_that_is_left_in_a_later_hook_warns_once():
+    class Across(Job):
+        def on_train_batch_start(self, *_):
+            tp.region("across").__enter__()
+
+        def on_train_batch_end(self, *_):
+            tp.region("across").__exit__(None, None, None)
+
+    with our_warnings() as messages:
+        fit(Across())
+    assert ["'across'" in message and "profiler.start" in message for message in messages] == [True]
+
+
+def test_other_regions_that_have_ended_do_not_warn():
+    class Failing(torch.nn.Module):
+        def forward(self):
+            tp.region("failed").__enter__()
+            raise KeyError
+
+    class Sound(Job):
+        def on_train_start(self):
+            tp.region("before the run").__exit__(None, None, None)
+
+        def on_train_batch_start(self, *_):
+            self.trainer.profiler.start("span")
+
+        def on_train_batch_end(self, *_):
+            self.trainer.profiler.stop("span")
+            try:
+                self.failing()
+            except KeyError:
+                tp.region("failed").__exit__(None, None, None)
+
+    model = Sound()
+    model.failing = Failing()
+    tp.region("before the run").__enter__()
+    with our_warnings() as messages:
+        fit(model, options={"every_n_steps": 2})
+    assert not messages
+
+
 class SlowToStart(IterableDataset):
     def __iter__(self):
         delay(50)
@@ -132,6 +174,31 @@ def test_an_unsized_iterables_first_fetch_is_the_same_row_in_every_epoch(clock, 
     reports = fit(train=train, val=val, options={"warmup_steps": 0}, max_epochs=3)
     assert [jobs.self_ms(report, "between") for report in reports] == [{"loader start-up": 51}] * 3
     assert all(rows(report, phase)["data wait"]["max_ms"] <= 1 for report in reports)
+
+
+class SlowToIterate:
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        delay(50)
+        return iter(loader(6, ms=1))
+
+
+@pytest.mark.parametrize(("stage", "phase"), [("validate", "val"), ("predict", "predict")])
+@pytest.mark.parametrize(
+    ("source", "workers", "start_up_ms", "waits"),
+    [(SlowToStart, 0, 51, 15), (SlowToIterate, 0, 50, 18), (SlowToIterate, 1, 51, 15)],
+)
+def test_each_of_several_loaders_has_a_start_up(clock, stage, phase, source, workers, start_up_ms, waits):
+    loaders = [source() for _ in range(3)]
+    for one in loaders:
+        one.num_workers = workers
+    getattr(jobs.trainer(tp.TreeProfiler(every_n_steps=1)), stage)(Job(), loaders)
+    (report,) = jobs.load(".")
+    assert jobs.self_ms(report, "between")["loader start-up"] == 3 * start_up_ms
+    assert rows(report, phase)[""]["steps"] == rows(report, phase, "sampled")[""]["steps"] == 18
+    assert jobs.self_ms(report, phase) == {"data wait": pytest.approx(waits / 18)}
 
 
 def test_optimizer_steps_where_the_strategy_accumulates(trace):

@@ -136,9 +136,9 @@ def can_attribute_backward() -> bool:
     return None not in found and hasattr(torch.autograd.graph.Node, "_sequence_nr")
 
 
-def engine_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:
-    """Of those after the outputs: whether the graph is retained, and the only inputs to reach, if any."""
-    return bool(len(args) > 1 and args[1]), args[3] if len(args) > 3 else kwargs.get("inputs")
+def names_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the engine's arguments after the outputs tell it to reach only some inputs."""
+    return bool(args[3] if len(args) > 3 else kwargs.get("inputs"))
 
 
 def in_backward() -> bool:

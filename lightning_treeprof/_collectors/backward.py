@@ -44,7 +44,7 @@ class BackwardCollector(Collector):
         self._origins = graph.Origins()
         return self._origins
 
-    def begin_pass(self, outputs: Sequence[Any], *, retained: bool, partial_pass: bool) -> "_Pass | None":
+    def begin_pass(self, outputs: Sequence[Any], *, partial_pass: bool) -> "_Pass | None":
         log = self.context.log
         caller = log.top
         # While compiling, torch runs backward passes of its own on fake tensors.
@@ -187,8 +187,7 @@ def _begin(
     if log.top.backward and not (log.observers or collector.context.distributed):
         return None
     try:
-        retained, inputs = torch_private.engine_arguments(args, kwargs)
-        hooks = collector.begin_pass(outputs, retained=retained, partial_pass=bool(inputs))
+        hooks = collector.begin_pass(outputs, partial_pass=torch_private.names_inputs(args, kwargs))
     except Exception as error:
         log.fail(error)
         return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._events.labels import Label
 from ..._run.run import Run
-from . import next_loader, patches
+from . import patches
 from .names import DATA_WAIT, LOADER_START
 
 _PHASES = {
@@ -40,7 +40,7 @@ class Loops:
 
     def install(self) -> None:
         self.run.number_epoch(self.trainer.current_epoch if self.stage == "fit" else 0)
-        self.run.hold(*patches.for_trainer(self), *next_loader.patches(self))
+        self.run.hold(*patches.for_trainer(self))
 
     @property
     def folder(self) -> str:

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from ..._events.active import RunLog, active, timed
 from ..._patches import Entry, Function, Patch, Wrapped
 from ..._torch_private import never_compiled, passes_through
-from .names import LOADER_START
+from .names import DATA_WAIT, LOADER_START
 from .waits import wait_patches
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def _for_package(package: str) -> list[Patch]:
         # Fallback: start-up is part of `between`'s self time and of the first data wait.
         Wrapped(find("loops.fetchers", "_PrefetchDataFetcher"), "__iter__", _wrap_loader_start),
         Wrapped(find("loops.fetchers", "_DataLoaderIterDataFetcher"), "__iter__", _wrap_loader_start),
+        Wrapped(find("utilities.combined_loader", "_Sequential"), "_use_next_iterator", _wrap_next_loader),
     ]
 
 
@@ -112,3 +113,24 @@ def _wrap_loader_start(start: Function) -> Function:
         return result
 
     return start_loader
+
+
+def _wrap_next_loader(start: Function) -> Function:
+    """Of several evaluation loaders, Lightning starts each but the first inside a fetch."""
+
+    @functools.wraps(start)
+    def start_next_loader(sequence: Any) -> Any:
+        loops = _running.get(active.here())
+        if loops is None or (top := loops.run.log.top).label is not DATA_WAIT or top.parent.in_hook:
+            return start(sequence)
+        guard, has_next = loops.run.log.faults.guard, False
+        with guard("timing a loader's start-up"):
+            if has_next := sequence._iterator_idx + 1 < len(sequence.iterables):
+                loops.interrupt_fetch()
+        result = start(sequence)
+        if has_next:
+            with guard("timing a loader's start-up"):
+                loops.resume_fetch()
+        return result
+
+    return start_next_loader

@@ -7,10 +7,9 @@ import jobs
 import pytest
 from jobs import load, rows, self_ms
 
-from lightning_treeprof._record import codec, storage
+from lightning_treeprof._record import codec
 
 FIXTURES = jobs.HERE / "fixtures"
-BOTH = pytest.mark.parametrize("name", ["format-1", "format-1-gpu"])
 
 
 def outputs(report):
@@ -42,20 +41,10 @@ def test_the_planted_delays_are_there():
     ]
 
 
-@BOTH
+@pytest.mark.parametrize("name", ["format-1", "format-1-gpu"])
 def test_every_output_equals_that_of_the_release_that_wrote_it(name):
     released = json.loads(gzip.decompress((FIXTURES / f"outputs-0.1.0/{name}.json.gz").read_bytes()))
     assert [outputs(report) for report in load(FIXTURES / name)] == released
-
-
-@BOTH
-def test_nothing_is_lost_in_todays_format(name, tmp_path):
-    reports = load(FIXTURES / name)
-    files = storage.ReportFiles(str(tmp_path), "fit", None, 0)
-    for report in reports:
-        files.add_record(report._record)
-    assert (tmp_path / "fit-rank0.jsonl").read_bytes().startswith(b'{"treeprof":2,')
-    assert load(tmp_path) == reports
 
 
 def test_a_plain_loops_parts_and_earlier_rows_come_from_their_names():

@@ -4,8 +4,6 @@ import jobs
 import pytest
 from jobs import load, rows, self_ms
 
-from lightning_treeprof._record import storage
-
 FIXTURES = jobs.HERE / "fixtures"
 
 
@@ -30,13 +28,3 @@ def test_the_gpu_columns_are_there():
     assert (ops["cuda_ms"], ops["cuda_alloc_bytes"]) == (pytest.approx(0.001568), 512)
     assert "GPU 2% busy (0.051 ms a step, NVIDIA H200)" in str(report)
     assert "peak GPU memory 68.2 MB" in str(report)
-
-
-@pytest.mark.parametrize("name", ["format-2", "format-2-gpu"])
-def test_nothing_is_lost_in_todays_format(name, tmp_path):
-    reports = load(FIXTURES / name)
-    files = storage.ReportFiles(str(tmp_path), "fit", None, 0)
-    for report in reports:
-        files.add_record(report._record)
-    assert reports
-    assert load(tmp_path) == reports

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, ClassVar
 
 import torch
@@ -33,6 +34,12 @@ class Context:
     distributed: bool
     # Closed as the run ends. Patches are held with it.
     undo: ExitStack
+    # The phase that the stage is about.
+    main_phase: str
+    # The phase whose loop is running or about to, also between its steps.
+    current_phase: Callable[[], str]
+    # The running step, or None between two. Any thread may ask.
+    step: Callable[[], Step | None]
 
 
 @dataclass
@@ -48,8 +55,19 @@ class Draft:
     fields: dict[str, Any] = field(default_factory=dict)  # of the `Record`
 
 
+class Need(Enum):
+    """How much a collector would learn from a step of its own."""
+
+    NONE = "none"
+    REFRESH = "refresh"
+    URGENT = "urgent"  # It lacks a result, or the one that it has is out of date.
+
+
 class Collector:
     """Override what you need. Only `report` runs outside the training thread; none on an ordinary step."""
+
+    # Whether its inspections take no times, so that they can share a step, and can use one of warm-up.
+    only_counts: ClassVar[bool] = False
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -65,6 +83,10 @@ class Collector:
     def finish(self, step: Step, timings: Timings, usual_ns: float, cost_ns: float) -> float:
         """An observed step has been added up. Returns what it cost beyond the `cost_ns` in the log."""
         return 0.0
+
+    def wants_inspection(self, step: Step) -> Need:
+        """After `finish`: whether it wants to be among the `inspectors` of a later step like this one."""
+        return Need.NONE
 
     def flush(self, *, wait: bool) -> None:
         """Take in results that arrive after their step."""

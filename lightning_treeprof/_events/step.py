@@ -12,6 +12,7 @@ class Mode(Enum):
 
     HOST = "host"  # It sees modules, and its times are true.
     PROBE = "probe"  # A collector may distort it, as holding the GPU does.
+    INSPECT = "inspect"  # It is lent to some collectors, and none of its times are used.
 
 
 class Step(Struct, gc=False, eq=False):
@@ -22,6 +23,7 @@ class Step(Struct, gc=False, eq=False):
     end_ns: int = 0
     index: int = 0
     mode: Mode | None = None
+    inspectors: tuple[object, ...] = ()
     window: Window | None = None
     # Whether it sees modules: it is sampled, in a window, or traced.
     observed: bool = False
@@ -35,5 +37,5 @@ class Step(Struct, gc=False, eq=False):
     @property
     def is_probed(self) -> bool:
         """Warm-up is already kept apart, and a sole step has no others to distort."""
-        is_distorted = self.mode is Mode.PROBE and self.phase != "warmup" and not self.sole
+        is_distorted = self.mode not in (None, Mode.HOST) and self.phase != "warmup" and not self.sole
         return is_distorted or self.window is not None

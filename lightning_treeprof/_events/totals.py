@@ -68,7 +68,7 @@ class Totals:
         name = step.phase
         self.counts[name, step.stepped] += 1
         if step.observed:
-            if step.window is None:
+            if step.window is None and step.mode is not Mode.INSPECT:
                 key = name, step.stepped, step.mode or Mode.HOST
                 stats = self.sampled[key] = self.sampled[key].copy() if key in self.sampled else Stats()
                 stats.add(timings)

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 STEP_PHASES = ("train", "val", "test", "predict")
 PHASES = (*STEP_PHASES, "warmup", "sanity", "probed", "between")
-TREES = ("steps", "sampled", "ops", "thread")
+TREES = ("steps", "sampled", "ops", "thread", "worker")
 MAIN_PHASE = {"fit": "train", "loop": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 MAX_DEPTH = 2_000
@@ -23,7 +23,7 @@ GPU_BOUND = 0.8
 
 Kind = Literal[
     "root", "data", "transfer", "hook", "backward", "optimizer", "callback", "module", "region", "op",
-    "compile", "comm", "sync", "gc", "recompute", "profiler", "overflow",
+    "compile", "comm", "sync", "gc", "recompute", "profiler", "overflow", "logger", "function",
 ]  # fmt: skip
 Part = Literal["data", "forward", "backward", "optimizer", "callbacks", "comm"]
 if TYPE_CHECKING:

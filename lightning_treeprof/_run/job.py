@@ -24,3 +24,5 @@ class Job:
     notes: Sequence[str] = ()
     # Where the framework does not handle SIGTERM, the run writes the epoch so far before it dies of it.
     handles_sigterm: bool = True
+    # The phase whose loop is running or about to, also between its steps.
+    current_phase: Callable[[], str] = lambda: "train"

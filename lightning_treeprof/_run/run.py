@@ -12,7 +12,7 @@ from .._collectors.registry import COLLECTORS
 from .._events.active import RunLog, active
 from .._events.labels import PROFILER
 from .._events.log import Observer
-from .._events.step import Step
+from .._events.step import Mode, Step
 from .._events.totals import Totals
 from .._faults import Faults
 from .._options import Options
@@ -20,6 +20,7 @@ from .._output.publisher import Publisher
 from .._patches import Patch, hold, release
 from .._record.model import Record
 from . import overhead, shutdown
+from .inspections import Inspections
 from .interim import Interim
 from .job import Job
 from .sampling import Sampler
@@ -52,6 +53,7 @@ class Run:
         self._observers: list[Observer] = []
         self._collectors: list[Collector] = []
         self._sampler = Sampler(options.max_overhead, options.every_n_steps)
+        self._inspections = Inspections(self._collectors, options.warmup_steps)
         self._spent_ns = 0.0  # beyond what this epoch's log shows
         self._planning_ns = self._compilations = 0
         self._has_closed_an_epoch = self._has_closed_the_last = False
@@ -76,8 +78,9 @@ class Run:
         if job.outputs.folder and not job.handles_sigterm:
             hold(undo, shutdown.SIGTERM)
         context = Context(
-            log, self._options, job.model, job.model_has_row, job.devices, job.ranks.distributed, undo
-        )
+            log, self._options, job.model, job.model_has_row, job.devices, job.ranks.distributed, undo,
+            job.phases[0], job.current_phase, lambda: self._step,
+        )  # fmt: skip
         self._collectors += [collector(context) for collector in COLLECTORS]
         self._schedule = Schedule(self._options.windows, job.ranks.rank, self._collectors, log.faults)
         undo.callback(self._schedule.close)
@@ -124,15 +127,20 @@ class Run:
         wanted = self._sampler.wants(step.loop if sole else step.phase, first, last)
         if options.windows:
             step.window, worked = self._schedule.before_step(step.loop), True
-        if (wanted or sole) and step.window is None:
-            self._plan_sample(step, last, sole)
+        if step.window is None:
+            if not (sole or last or (wanted and options.every_n_steps != 1)):
+                self._plan_inspection(step, first)
+            if (wanted or sole) and not step.inspectors:
+                self._plan_sample(step, last, sole)
         step.observed = step.mode is not None or step.window is not None or options.nvtx
         if not (step.observed or options.windows or self.publisher.pending or step.phase != step.loop):
             until_chores = min(
                 -log.steps % _BATCH_STEPS or _BATCH_STEPS, self._interim.steps_left(step.loop, step.index)
             )
             self._skip = self._sampler.steps_to_skip(int(until_chores) - 1)
-            self._skip_until = min(self._reduce_at, self._interim.deadline)
+            self._skip_until = min(
+                self._reduce_at, self._interim.deadline, self._inspections.next_at(step.loop)
+            )
         if worked or step.observed:
             log.charge(now)
             log.end_step(None, now := log.clock())
@@ -213,6 +221,12 @@ class Run:
         step.mode = self._sampler.mode(wants_probe=wants_probe, last=last, sole=sole)
         self._planning_ns = self.log.clock() - since
 
+    def _plan_inspection(self, step: Step, first: bool) -> None:
+        due = () if first else self._inspections.due(step, self._sampler.expects_optimizer, self.log.steps)
+        if inspectors := self._inspections.in_warmup(step) or due:
+            self._reduce()
+            step.mode, step.inspectors, self._planning_ns = Mode.INSPECT, inspectors, 0
+
     def _start_observing(self, step: Step) -> None:
         for collector in self._collectors:
             if (observer := collector.observe(step)) is not None:
@@ -233,12 +247,13 @@ class Run:
         extra = sum(collector.finish(step, timings, usual_ns, cost) for collector in self._collectors)
         self._spent_ns += extra
         if step.mode is not None and step.counted:
+            cost += extra + self._planning_ns + self.log.clock() - ended
             if step.phase != step.loop:
                 self._sampler.forget_sample()
+                self._inspections.step_done(step, step.stepped, cost)
             else:
-                self._sampler.sample_done(
-                    step.mode, cost + extra + self._planning_ns + self.log.clock() - ended
-                )
+                self._sampler.sample_done(step.mode, cost)
+                self._inspections.step_done(step, self._sampler.expects_optimizer, cost)
                 self._sampler.set_rates(self._spent_ns + sum(overhead.by_phase(reducer.totals).values()))
 
     # Epochs

@@ -45,6 +45,8 @@ class Sampler:
     def __init__(self, max_overhead: float, every_n_steps: int | None) -> None:
         # The steps that floors forced in this epoch.
         self.forced = 0
+        # Of the running step.
+        self.expects_optimizer = True
         self._budget = _AIM * max_overhead
         self._period = every_n_steps
         self._all: defaultdict[tuple[str, bool], _Series] = defaultdict(_Series)
@@ -58,8 +60,8 @@ class Sampler:
 
     def wants(self, phase: str, first: bool, last: bool) -> bool:
         """Start a step, and say whether it is to be sampled. `first` and `last` are within its loop."""
-        expects_optimizer = phase != "train" or self._accumulated + 1 >= self._accumulation or last
-        self._series = series = self._all[phase, expects_optimizer]
+        self.expects_optimizer = phase != "train" or self._accumulated + 1 >= self._accumulation or last
+        self._series = series = self._all[phase, self.expects_optimizer]
         self._phase = phase
         if self._period is not None:
             return self._is_drawn(series, series.index)
@@ -129,13 +131,15 @@ class Sampler:
             series.step_ns += (ns - series.step_ns) * (0.1 if series.step_ns else 1)
 
     def sample_done(self, mode: Mode, cost_ns: float) -> None:
-        """The step that just ended was sampled."""
+        """The step that just ended was sampled or inspected."""
         series = self._series
+        self._samples_cost_ns += cost_ns
+        if mode is Mode.INSPECT:
+            return
         self.forced += series.forced
         series.taken += 1
         series.taken_this_epoch += 1
         del series.due[:1]
-        self._samples_cost_ns += cost_ns
         # The first sample also builds the tree, so later ones weigh more.
         series.costs[mode] = 0.3 * series.costs.get(mode, cost_ns) + 0.7 * cost_ns
         if mode is Mode.PROBE:

@@ -31,6 +31,7 @@ class Snapshots:
         job, log, options = self._job, self._log, self._options
         root, epoch = log.tree.root, totals.epoch
         draft = Draft(totals, list(rows.sampled_trees(root, totals)), overhead.by_phase(totals))
+        draft.fields["workers"] = workers
         for collector in self._collectors:
             collector.report(draft)
         trees = [rows.steps_tree(root, name, phase, epoch) for name, phase in totals.phases.items()]
@@ -51,7 +52,6 @@ class Snapshots:
             trees=(*trees, *draft.trees, *filter(None, [threads])),
             model_has_row=job.model_has_row,
             overhead_ns=round(sum(draft.overhead_ns.values())),
-            workers=workers,
             view=options.view,
             slow_steps=tuple(rows.slow_steps(root, totals)),
             compilations=totals.compilations,

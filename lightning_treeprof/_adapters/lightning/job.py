@@ -14,6 +14,7 @@ from ..._output.publisher import Outputs
 from ..._record.model import MAIN_PHASE
 from ..._run.job import Job
 from ..._run.ranks import find_ranks
+from .loops import current_phase
 
 # Loggers whose folder is the run's own, and those that take any subfolder of theirs for an experiment.
 _FOLDER_PER_RUN = {"TensorBoardLogger", "CSVLogger"}
@@ -36,6 +37,7 @@ def describe_job(options: Options, trainer: Any, stage: str, log_dir: str | None
             loggers=lambda: trainer.loggers,
             folder_from_rank_0=options.dirpath is None,
         ),
+        current_phase=partial(current_phase, trainer),
     )
 
 

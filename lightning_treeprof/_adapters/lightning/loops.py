@@ -17,6 +17,12 @@ _PHASES = {
 }
 
 
+def current_phase(trainer: Any) -> str:
+    # A resumed fit starts its loader before it has a stage.
+    stage = trainer.state.stage
+    return _PHASES[stage.value] if stage else "train"
+
+
 class Loops:
     """Only actions at the top level count: a loop that the Tuner runs inside a hook is part of that hook."""
 
@@ -46,13 +52,8 @@ class Loops:
     def folder(self) -> str:
         return self.run.publisher.folder or ""
 
-    def _current_phase(self) -> str:
-        # A resumed fit starts its loader before it has a stage.
-        stage = self.trainer.state.stage
-        return _PHASES[stage.value] if stage else "train"
-
     def loader_started(self, workers: int | None, *, has_fetched: bool) -> None:
-        phase = self._current_phase()
+        phase = current_phase(self.trainer)
         self._starting.add(phase) if workers and not has_fetched else self._starting.discard(phase)
         self._start_up_has_a_batch = bool(workers) or has_fetched
         if phase == "train" or self.stage != "fit":
@@ -60,7 +61,7 @@ class Loops:
 
     def fetch(self) -> Label:
         """Returns the row for it."""
-        if not self._in_loop and (phase := self._current_phase()) in self._starting:
+        if not self._in_loop and (phase := current_phase(self.trainer)) in self._starting:
             self._starting.discard(phase)
             return LOADER_START
         self._next_step()
@@ -89,7 +90,7 @@ class Loops:
 
     def _next_step(self) -> None:
         if not self._in_loop:
-            self._in_loop, self._phase = True, self._current_phase()
+            self._in_loop, self._phase = True, current_phase(self.trainer)
             self._batches, self._length = self._count_batches()
         self._in_batch = True
         self.run.step(self._phase, not self._batches, self._batches + 1 == self._length)

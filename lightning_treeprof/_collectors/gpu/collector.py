@@ -71,7 +71,7 @@ class GpuCollector(Collector):
 
     def observe(self, step: Step) -> Observer | None:
         self._held = None
-        if self._gpu is None or step.mode is None or self.context.options.nvtx:
+        if self._gpu is None or step.mode in (None, Mode.INSPECT) or self.context.options.nvtx:
             return None
         if step.mode is Mode.PROBE:
             self._held = HeldStep(self._gpu, step.loop)

@@ -2,14 +2,24 @@
 
 from .backward import BackwardCollector
 from .base import Collector
+from .compiled.collector import CompiledCollector
+from .functions.collector import FunctionCollector
 from .gpu.collector import GpuCollector
+from .memory.collector import MemoryCollector
 from .modules import ModuleCollector
 from .nvtx import NvtxCollector
 from .ops.collector import OpsCollector
+from .work.collector import WorkCollector
+from .workers.collector import WorkerCollector
 
 COLLECTORS: tuple[type[Collector], ...] = (
     ModuleCollector,
     BackwardCollector,
+    CompiledCollector,
+    FunctionCollector,
+    WorkerCollector,
+    MemoryCollector,
+    WorkCollector,
     OpsCollector,
     NvtxCollector,
     GpuCollector,

@@ -1,0 +1,5 @@
+from ..base import Collector
+
+
+class MemoryCollector(Collector):
+    pass

@@ -205,6 +205,28 @@ class Compilation(_Array, frozen=True):
     again: bool
 
 
+class Loader(Struct, frozen=True, omit_defaults=True):
+    """A DataLoader that was used in the epoch. Its `worker` tree has this phase, and this name at the root."""
+
+    phase: str
+    name: str
+    workers: Int
+    persistent_workers: bool
+    pin_memory: bool  # False also where torch ignores it, for want of an accelerator.
+    cores: Int  # that the process may use; other ranks may share them
+    # Passes that were begun, and how many of them started workers.
+    passes: Int
+    starts: Int
+    batches: Int
+    # What the caller spent in `iter()` and on each pass's first batch, and on the other batches.
+    start_ns: Int
+    wait_ns: Int
+    cpu_share: Float | None = None  # of the time that making a batch takes
+    prefetch_factor: Int | None = None
+    batch_size: Int | None = None
+    source: str | None = None  # the user's line that made it, or else the one that iterates it
+
+
 class RankCost(_Array, frozen=True):
     name: str
     min_ms: Float
@@ -261,6 +283,7 @@ class Record(Head, frozen=True, dict=True, omit_defaults=True):
     overhead_ns: Int | None = None
     peak_bytes: Int | None = None
     workers: Int | None = None
+    loaders: Many[Loader] = ()
     notes: Many[str] = ()
     view: View = View()
     latest: Tree | None = None

@@ -6,6 +6,7 @@ without a lock, and an exception that lands between two lines loses one event at
 
 import copy
 import threading
+from collections.abc import Sequence
 from time import perf_counter_ns
 from typing import Any
 
@@ -27,6 +28,9 @@ class Observer:
 
     def move(self, frame: Frame) -> None:
         """From here on, this is the call stack."""
+
+    def start_backward(self, nodes: Sequence[Any], forwards: Sequence[Frame | None]) -> None:
+        """A pass is about to run these autograd nodes, which these stacks made. Keep no node."""
 
     def pause(self) -> None:
         """The profiler starts some long work of its own, which the next `move` ends."""

@@ -26,3 +26,5 @@ class Job:
     handles_sigterm: bool = True
     # The phase whose loop is running or about to, also between its steps.
     current_phase: Callable[[], str] = lambda: "train"
+    # Those that are known so far.
+    optimizers: Callable[[], Sequence[torch.optim.Optimizer]] = tuple

@@ -36,7 +36,7 @@ class Inspections:
         )
 
     def in_warmup(self, step: Step) -> tuple[Collector, ...]:
-        """The last warm-up step is booked apart anyway. The first would show set-up, and no optimizer state."""
+        """The last warm-up step is booked apart anyway. The first shows set-up, and no optimizer state."""
         is_last = step.phase == "warmup" and 0 < step.index == self._warmup_steps - 1
         return tuple(collector for collector in self._collectors if collector.only_counts and is_last)
 

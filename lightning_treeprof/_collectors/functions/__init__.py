@@ -1,0 +1,1 @@
+"""Whose Python holds a row's self time."""

@@ -40,6 +40,8 @@ class Context:
     current_phase: Callable[[], str]
     # The running step, or None between two. Any thread may ask.
     step: Callable[[], Step | None]
+    # Those that are known so far.
+    optimizers: Callable[[], Sequence[torch.optim.Optimizer]] = tuple
 
 
 @dataclass
@@ -75,6 +77,13 @@ class Collector:
     def wants_probe(self) -> bool:
         """Whether the coming sample needs a second step, which is kept out of the host's times."""
         return False
+
+    def wants_first_step(self) -> bool:
+        """Whether to inspect the first step of warm-up, which is where a run most often fails."""
+        return False
+
+    def poll(self, step: Step) -> None:
+        """Take a quick reading. It comes before a step of the main phase, about once a second."""
 
     def observe(self, step: Step) -> Observer | None:
         """An observed step begins."""

@@ -1,6 +1,6 @@
 """Turns an epoch's totals into the trees of a record."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -54,6 +54,34 @@ def exact_rows(root: Node, stats: Stats) -> tuple[Row, ...]:
         )
         for node, parent, hidden in _walk(root, sums)
     )
+
+
+def exact_nodes(root: Node, present: Container[Node]) -> list[Node]:
+    """The node of each of the `exact_rows`."""
+    return [node for node, _, _ in _walk(root, present)]
+
+
+def split(tree: Tree, nodes: Sequence[Node], parts: Mapping[Node, Sequence[Row]]) -> Tree:
+    """The tree with new rows, whose time comes out of their node's self time, but not out of its deviation.
+
+    A part's `parent` is the index of another part of its node, or -1. Columns have no value for parts.
+    """
+    rows: list[Row] = []
+    places: list[int] = []
+    origins: list[int | None] = []
+    for index, (node, row) in enumerate(zip(nodes, tree.rows, strict=True)):
+        places.append(place := len(rows))
+        new, parent = parts.get(node, ()), places[row.parent] if row.parent >= 0 else -1
+        if (own_ns := row.self_ns - sum(part.self_ns for part in new)) < 0:
+            new, own_ns = (), row.self_ns
+        rows.append(replace(row, parent=parent, self_ns=own_ns))
+        rows += [replace(part, parent=place + 1 + part.parent) for part in new]
+        origins += [index, *[None] * len(new)]
+    columns = {
+        name: tuple(None if index is None else values[index] for index in origins)
+        for name, values in tree.columns.items()
+    }
+    return replace(tree, rows=tuple(rows), columns=columns)
 
 
 def rows_of_timings(root: Node, timings: Timings, name: str) -> tuple[Row, ...]:

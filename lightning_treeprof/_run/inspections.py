@@ -37,6 +37,8 @@ class Inspections:
 
     def in_warmup(self, step: Step) -> tuple[Collector, ...]:
         """The last warm-up step is booked apart anyway. The first shows set-up, and no optimizer state."""
+        if step.phase == "warmup" and not step.index:
+            return tuple(collector for collector in self._collectors if collector.wants_first_step())
         is_last = step.phase == "warmup" and 0 < step.index == self._warmup_steps - 1
         return tuple(collector for collector in self._collectors if collector.only_counts and is_last)
 

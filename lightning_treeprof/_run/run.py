@@ -23,6 +23,7 @@ from . import overhead, shutdown
 from .inspections import Inspections
 from .interim import Interim
 from .job import Job
+from .polls import Polls
 from .sampling import Sampler
 from .schedule import Schedule
 from .snapshot import Snapshots
@@ -54,6 +55,7 @@ class Run:
         self._collectors: list[Collector] = []
         self._sampler = Sampler(options.max_overhead, options.every_n_steps)
         self._inspections = Inspections(self._collectors, options.warmup_steps)
+        self._polls = Polls(self._collectors, job.phases[0])
         self._spent_ns = 0.0  # beyond what this epoch's log shows
         self._planning_ns = self._compilations = 0
         self._has_closed_an_epoch = self._has_closed_the_last = False
@@ -79,7 +81,7 @@ class Run:
             hold(undo, shutdown.SIGTERM)
         context = Context(
             log, self._options, job.model, job.model_has_row, job.devices, job.ranks.distributed, undo,
-            job.phases[0], job.current_phase, lambda: self._step,
+            job.phases[0], job.current_phase, lambda: self._step, job.optimizers,
         )  # fmt: skip
         self._collectors += [collector(context) for collector in COLLECTORS]
         self._schedule = Schedule(self._options.windows, job.ranks.rank, self._collectors, log.faults)
@@ -125,6 +127,8 @@ class Run:
             step.phase = "warmup"
         worked |= self._do_chores(step, now)
         wanted = self._sampler.wants(step.loop if sole else step.phase, first, last)
+        if not self._sampler.is_accumulating:
+            worked |= self._polls.before(step, self._sampler.usual_step_ns)
         if options.windows:
             step.window, worked = self._schedule.before_step(step.loop), True
         if step.window is None:
@@ -135,7 +139,9 @@ class Run:
         step.observed = step.mode is not None or step.window is not None or options.nvtx
         if not (step.observed or options.windows or self.publisher.pending or step.phase != step.loop):
             until_chores = min(
-                -log.steps % _BATCH_STEPS or _BATCH_STEPS, self._interim.steps_left(step.loop, step.index)
+                -log.steps % _BATCH_STEPS or _BATCH_STEPS,
+                self._interim.steps_left(step.loop, step.index),
+                self._polls.steps_left(step),
             )
             self._skip = self._sampler.steps_to_skip(int(until_chores) - 1)
             self._skip_until = min(

@@ -162,6 +162,11 @@ class Sampler:
                 series.rate = max(0.0, spare) / self._elapsed_ns * series.step_ns / cost * solvency
 
     @property
+    def is_accumulating(self) -> bool:
+        """Whether earlier batches' gradients await the optimizer."""
+        return 0 < self._accumulated < self._accumulation
+
+    @property
     def usual_step_ns(self) -> float:
         return self._series.step_ns
 

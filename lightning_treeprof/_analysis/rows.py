@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import _checks as check
-from .._record.model import PHASES, TREES, Record, Tree, is_additive
+from .._record.model import MAIN_PHASE, PHASES, TREES, Record, Tree, is_additive
+from .loaders import all_workers
 
 _COUNTERS = ("flops", "cpu_alloc_bytes", "cpu_free_bytes", "cuda_alloc_bytes", "cuda_free_bytes")
 # Columns that only the analysis reads.
@@ -80,5 +81,7 @@ def pick_tree(record: Record, phase: str | None = None, tree: str | None = None)
         check.choice("phase", phase, PHASES)
     if tree is not None:
         check.choice("tree", tree, dict.fromkeys((*TREES, *(stored.tree for stored in record.trees))))
+    if tree == "worker":
+        return all_workers(record, phase or MAIN_PHASE.get(record.stage, "train"))
     names = [tree] if tree else ["ops", "sampled", "steps"]
     return next(filter(None, (record.find(phase or record.phase, name) for name in names)), None)

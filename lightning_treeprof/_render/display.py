@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from .._analysis.analysis import analyse
+from .._analysis.loaders import worker_trees
 from .._analysis.views import Item, call_items, filtered, outermost
 from .._record.model import TREES, Record, Tree, View
 from .header import header_lines, remark_lines
@@ -10,6 +11,7 @@ from .lines import Line, count, joined, number, percent, plural, table
 from .outline import outline
 from .tables import phase_title
 from .text import report_lines
+from .workers import workers_title
 
 _COLORS = ("magenta", "cyan", "green", "yellow", "blue", "red")
 _Patterns = Sequence[str] | None
@@ -40,6 +42,7 @@ def _tree_table(record: Record, tree: Tree, items: list[Item], view: View) -> li
     cpu_ms, cuda_ms = tree.step_ms, tree.ms(tree.cuda_ns[0] or 0)
     title = {"ops": "Operators", "thread": "Other threads"}.get(tree.tree, phase_title(tree.phase))
     title += f", {plural(tree.steps, 'sampled step' if tree.tree == 'sampled' else 'step')}"
+    title = next((workers_title(*pair) for pair in worker_trees(record) if pair[1] is tree), title)
     title += "" if tree.epoch == record.epoch else f" of epoch {tree.epoch}"
     totals = f"CPU {number(cpu_ms * tree.steps)} ms" + f", CUDA {number(cuda_ms * tree.steps)} ms" * on_gpu
     heading = ["ms: total, average a call, percent"]

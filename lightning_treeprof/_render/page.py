@@ -7,9 +7,11 @@ from importlib import resources
 from typing import Any
 
 from .._analysis.analysis import analyse
+from .._analysis.loaders import worker_trees
 from .._record.model import Record, Tree
 from .header import header_lines, remarks
 from .text import finding_title, spread_lines
+from .workers import workers_title
 
 
 def page(records: Sequence[Record]) -> str:
@@ -32,6 +34,9 @@ def framed(record: Record) -> str:
 
 def _report(record: Record) -> dict[str, Any]:
     analysis = analyse(record)
+    titles = {
+        id(tree): f"{loader.name}: {workers_title(loader, tree)}" for loader, tree in worker_trees(record)
+    }
     return {
         "epoch": record.epoch,
         "rank": record.rank,
@@ -45,7 +50,10 @@ def _report(record: Record) -> dict[str, Any]:
             finding.to_dict() | {"title": finding_title(finding), "flagged": finding.is_flagged}
             for finding in analysis.findings
         ],
-        "trees": [_tree(tree) for tree in (*record.trees, *filter(None, [record.latest]))],
+        "trees": [
+            _tree(tree) | {"title": titles.get(id(tree))}
+            for tree in (*record.trees, *filter(None, [record.latest]))
+        ],
     }
 
 

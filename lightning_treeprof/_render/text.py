@@ -10,6 +10,7 @@ from .._record.model import STEP_PHASES, Record, Spread, View
 from . import tables
 from .header import header_lines, remark_lines
 from .lines import WIDTH, Line, joined, number, plain, plural, table, wrapped
+from .workers import worker_tables
 
 _TITLE_WIDTH = 58
 
@@ -37,6 +38,7 @@ def _sections(analysis: Analysis, view: View, modules_view: View) -> Iterator[li
         yield tables.steps_table(analysis, steps, view)
     if sampled := analysis.sampled:
         yield tables.modules_table(record, sampled, modules_view)
+    yield from worker_tables(record, view)
     everything = view.min_pct == 0
     for tree in record.trees:
         share_pct = 100 * tree.total_ns / (record.wall_ns or 1)

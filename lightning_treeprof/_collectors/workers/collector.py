@@ -1,5 +1,190 @@
-from ..base import Collector
+"""In the main process: follows every DataLoader, has some batches timed, and reports what comes back."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+from time import thread_time_ns
+from typing import Any, TypeVar
+
+from torch.compiler import is_dynamo_compiling
+
+from ..._events.active import RunLog, active
+from ..._events.call_tree import unique_name
+from ..._patches import Entry, Function, Patch, Wrapped, hold
+from ..._torch_private import dataloader, never_compiled, passes_through
+from ..base import Collector, Context, Draft
+from .loader import Likeness, LoaderState
+from .messages import receivers
+from .origins import Origins
+from .search import dataset_class
+
+MAX_LOADERS = 32
+# Without workers, one batch in this many has its CPU time taken, which is a system call.
+_CPU_PERIOD = 17
+
+_T = TypeVar("_T")
+_running: dict[RunLog | None, "WorkerCollector"] = {}
 
 
 class WorkerCollector(Collector):
-    pass
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.clock = context.log.clock
+        self.origins = Origins()
+        # By each iterator's id: a weak reference to it, and its loader unless that is not followed.
+        self.iterators: dict[int, tuple[object, LoaderState | None]] = {}
+        self._loaders: list[LoaderState] = []
+        self._has_too_many = False
+        patches = [patch for classes in dataloader.classes() for patch in _patches(*classes)]
+        hold(context.undo, Entry(_running, context.log, self), _NEXT, *patches)
+
+    @never_compiled
+    def guarded(self, function: Callable[[Any], _T], argument: object) -> _T | None:
+        with self.context.log.faults.guard("following a dataloader"):
+            return function(argument)
+        return None
+
+    def loader_of(self, iterator: object) -> LoaderState | None:
+        known = self.iterators.get(id(iterator))
+        return known[1] if known else self.guarded(self._meet, iterator)
+
+    def _meet(self, iterator: object) -> LoaderState | None:
+        if not dataloader.is_understood(iterator):
+            return None
+        # A callback of Python's own, since a signal's exception would be lost in one written here.
+        reference = weakref.ref(iterator, functools.partial(self.iterators.pop, id(iterator)))
+        self.iterators[id(iterator)] = reference, None
+        if (loader := self._find_loader(iterator)) is not None:
+            self.iterators[id(iterator)] = reference, loader
+            loader.schedule.new_pass()
+        return loader
+
+    def _find_loader(self, iterator: object) -> LoaderState | None:
+        phase, sampler = self.context.current_phase(), dataloader.sampler(iterator)
+        name, settings = dataset_class(dataloader.dataset(iterator)).__name__, dataloader.settings(iterator)
+        in_phase = [loader for loader in self._loaders if loader.likeness.phase == phase]
+        for loader in in_phase:
+            if loader.owner() is sampler and loader.likeness.settings == settings:
+                return loader
+        try:
+            owner = weakref.ref(sampler)
+        except TypeError:  # A list, say.
+            owner = weakref.ref(iterator)
+        likeness = Likeness(phase, name, self.origins.source(sampler), settings)
+        for loader in in_phase:
+            if loader.owner() is None and loader.likeness == likeness:
+                loader.owner = owner
+                return loader
+        if len(self._loaders) >= MAX_LOADERS:
+            self._has_too_many = True
+            return None
+        loader = LoaderState(self.context, unique_name(name, {x.name for x in in_phase}), likeness, owner)
+        hold(self.context.undo, Entry(receivers, loader.address, loader.receive))
+        self._loaders = [*self._loaders, loader]
+        return loader
+
+    def report(self, draft: Draft) -> None:
+        used = [loader for loader in self._loaders if loader.usage.passes or loader.usage.batches]
+        draft.fields["loaders"] = tuple(loader.facts() for loader in used)
+        for loader in used:
+            draft.trees += filter(
+                None, [loader.times.tree(loader.likeness.phase, loader.name, draft.totals.epoch)]
+            )
+        draft.notes += sorted({note for loader in used for note in loader.notes})
+        if self._has_too_many:
+            draft.notes.append(f"Only the first {MAX_LOADERS} dataloaders are followed.")
+        main = [loader for loader in self._loaders if loader.likeness.phase == self.context.main_phase]
+        if draft.fields["workers"] is None:
+            draft.fields["workers"] = max((loader.workers for loader in main if loader in used), default=None)
+        elif draft.fields["workers"] and not any(loader.schedule.has_handed_out for loader in main):
+            draft.notes.append("The loader's workers are not torch's own, so the time inside them is absent.")
+
+    def new_epoch(self) -> None:
+        for loader in self._loaders:
+            loader.new_epoch()
+
+
+@never_compiled
+def _collector() -> WorkerCollector | None:
+    """A thread that fetches ahead has no run of its own."""
+    return _running.get(active.by_thread.get(get_ident()) or next(reversed(active.logs), None))
+
+
+@never_compiled
+def _loader_of(iterator: object) -> tuple[WorkerCollector, LoaderState] | None:
+    collector = _collector()
+    return (collector, loader) if collector and (loader := collector.loader_of(iterator)) else None
+
+
+def _wrap_init(init: Function) -> Function:
+    @functools.wraps(init)
+    @passes_through
+    def init_and_locate(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if not is_dynamo_compiling() and (collector := _collector()):
+            collector.guarded(collector.origins.add, self)
+
+    return init_and_locate
+
+
+def _wrap_iter(begin: Function) -> Function:
+    @functools.wraps(begin)
+    @passes_through
+    def begin_pass(self: Any) -> Any:
+        if is_dynamo_compiling() or (collector := _collector()) is None:
+            return begin(self)
+        # Persistent workers may now serve another phase.
+        kept = id(dataloader.kept_iterator(self))
+        collector.iterators.pop(kept, None)
+        since = collector.clock()
+        iterator = begin(self)
+        if found := _loader_of(iterator):
+            found[1].pass_begun(collector.clock() - since, has_new_iterator=id(iterator) != kept)
+        return iterator
+
+    return begin_pass
+
+
+def _wrap_next(take: Function) -> Function:
+    @functools.wraps(take)
+    @passes_through
+    def take_batch(self: Any) -> Any:
+        if is_dynamo_compiling() or (found := _loader_of(self)) is None:
+            return take(self)
+        collector, loader = found
+        takes_cpu_time = not loader.workers and loader.usage.batches % _CPU_PERIOD == 1
+        cpu_since = thread_time_ns() if takes_cpu_time else 0
+        since = collector.clock()
+        batch = take(self)
+        loader.batch_taken(ns := collector.clock() - since)
+        if takes_cpu_time:
+            loader.usage.cpu_ns += min(ns, thread_time_ns() - cpu_since)
+            loader.usage.making_ns += ns
+        return batch
+
+    return take_batch
+
+
+def _wrap_hand_out(hand_out: Function) -> Function:
+    @functools.wraps(hand_out)
+    @never_compiled
+    def hand_out_and_order(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (found := _loader_of(self)) is None or found[1].schedule.skips():
+            return hand_out(self, *args, **kwargs)
+        with dataloader.renumbering(self, found[1].order):
+            return hand_out(self, *args, **kwargs)
+
+    return hand_out_and_order
+
+
+_NEXT = Wrapped(*dataloader.NEXT, _wrap_next)
+
+
+@functools.cache
+def _patches(loader: type, iterator: type | None) -> list[Patch]:
+    return [
+        Wrapped(loader, "__init__", _wrap_init),
+        Wrapped(loader, "__iter__", _wrap_iter),
+        Wrapped(iterator, dataloader.HAND_OUT, _wrap_hand_out),
+    ]

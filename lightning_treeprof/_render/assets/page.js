@@ -30,7 +30,8 @@ function setOptions(select, options, wanted) {
 }
 
 const unique = (values) => [...new Set(values)].sort((a, b) => a - b);
-const treeKey = (tree) => `${tree.phase}/${tree.tree}`;
+// A phase has a worker tree for each of its loaders.
+const treeKey = (tree) => `${tree.phase}/${tree.tree}${tree.tree === "worker" ? `/${tree.rows[0][1]}` : ""}`;
 
 // The report: header, findings, trend and ranks
 
@@ -57,6 +58,7 @@ function showReport(epoch, rank) {
 }
 
 function treeTitle(tree) {
+  if (tree.title) return tree.title;
   const what = { steps: "all", sampled: "modules,", ops: "operators,", thread: "other threads," }[tree.tree] ?? tree.tree;
   const from = tree.epoch === state.report.epoch ? "" : ` of epoch ${tree.epoch}`;
   return tree.phase === "between" ? "between batches" : `${tree.phase}: ${what} ${tree.steps} step${tree.steps > 1 ? "s" : ""}${from}`;
@@ -101,6 +103,8 @@ function loadTree() {
   const tree = state.report.trees.find((each) => treeKey(each) === $("tree").value);
   const nodes = (state.nodes = []);
   state.roots = [];
+  state.inWorkers = tree?.tree === "worker";
+  state.unit = state.inWorkers ? "batch" : "step";
   for (const [above, name, kind, direction, module, about, source, calls, cpu, cuda, part] of tree?.rows ?? []) {
     const parent = nodes[above] ?? null, perStep = 1e6 * tree.steps;
     const node = {
@@ -170,7 +174,7 @@ function arrange() {
 
 function drawHead() {
   const other = $("clock").value === "cpu" ? "CUDA" : "CPU";
-  const columns = [["name", "name"], ["total", "ms/step"], ["total", "%"], ["self", "self"], ["calls", "calls"]];
+  const columns = [["name", "name"], ["total", `ms/${state.unit}`], ["total", "%"], ["self", "self"], ["calls", "calls"]];
   if (state.hasGpu) columns.push(["other", other]);
   $("head").replaceChildren(...columns.map(([key, text]) => {
     const cell = element("span", "", text + (key === state.sort && text !== "%" ? (state.ascending ? " ▴" : " ▾") : ""));
@@ -229,6 +233,7 @@ function choose(node) {
 
 function colorOf(node) {
   if (state.nodes.length && $("search").value.trim() && !node.match) return "#dfe3e8";
+  if (state.inWorkers) return COLORS.data;
   for (let above = node; above; above = above.parent) {
     const part = above.kind === "transfer" ? "data" : (above.part ?? above.direction);
     if (part) return COLORS[part] ?? COLORS.other;
@@ -278,7 +283,7 @@ function barAt(event) {
 $("flame").onmousemove = (event) => {
   const node = barAt(event);
   const name = node && [node.module || node.name, node.direction, node.about && `(${node.about})`].filter(Boolean).join(" ");
-  $("hover").textContent = node ? `${name}: ${figure(node.total)} ms a step, self ${figure(node.self)}` : "\u00a0";
+  $("hover").textContent = node ? `${name}: ${figure(node.total)} ms a ${state.unit}, self ${figure(node.self)}` : "\u00a0";
 };
 $("flame").onclick = (event) => {
   const node = barAt(event);

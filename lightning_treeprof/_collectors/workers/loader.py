@@ -1,0 +1,132 @@
+"""In the main process: what is known of one loader in one phase."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from threading import get_ident
+from typing import NamedTuple
+
+from ..._events.active import active
+from ..._record.model import Loader
+from ..._torch_private import never_compiled
+from ..._torch_private.dataloader import Settings
+from ..base import Context
+from .cores import usable_cores
+from .messages import Order, Result
+from .schedule import Schedule, Timed
+from .times import BatchTimes
+
+_serials = count()
+
+
+class Likeness(NamedTuple):
+    """A loader that is made anew, as for each epoch, carries on from a dead one that was like it."""
+
+    phase: str
+    dataset: str
+    source: str | None
+    settings: Settings
+
+
+@dataclass(slots=True)
+class Usage:
+    """In one epoch."""
+
+    passes: int = 0
+    starts: int = 0
+    batches: int = 0
+    start_ns: int = 0
+    wait_ns: int = 0
+    # Of the batches whose CPU time was taken.
+    cpu_ns: int = 0
+    making_ns: int = 0
+
+
+class LoaderState:
+    def __init__(self, context: Context, name: str, likeness: Likeness, owner: Callable[[], object]) -> None:
+        self.name = name
+        self.likeness = likeness
+        self.workers = likeness.settings.workers
+        # A weak reference to something that lives as long as the loader.
+        self.owner = owner
+        self.address = f"{os.getpid()}-{next(_serials)}"
+        self.schedule = Schedule(context.options, self.workers)
+        self.times = BatchTimes()
+        self.usage = Usage()
+        self.awaits_first_batch = False
+        self.notes: set[str] = set()
+        self._cores = usable_cores()
+        self._log = context.log
+
+    @never_compiled
+    def pass_begun(self, ns: int, *, has_new_iterator: bool) -> None:
+        self.usage.passes += 1
+        self.usage.starts += has_new_iterator and self.workers > 0
+        self.usage.start_ns += ns
+        self.awaits_first_batch = True
+
+    @never_compiled
+    def batch_taken(self, ns: int) -> None:
+        usage = self.usage
+        usage.batches += 1
+        if self.awaits_first_batch:
+            self.awaits_first_batch = False
+            usage.start_ns += ns
+        else:
+            usage.wait_ns += ns
+
+    def order(self, number: int) -> int:
+        """The number to send with the batch that is being handed out."""
+        with self._log.faults.guard("timing a dataloader worker"):
+            lacks_functions = self.times.functions is None
+            if active.enabled and (timed := self.schedule.choose(number, lacks_functions=lacks_functions)):
+                order = Order(number)
+                order.address, order.with_functions = self.address, timed is Timed.FUNCTIONS
+                return order
+        return number
+
+    @never_compiled
+    def receive(self, number: int, result: Result) -> None:
+        """In the thread that unpickles batches, which with `pin_memory` is not the training thread."""
+        log = self._log
+        since = log.clock()
+        with log.faults.guard("timing a dataloader worker"):
+            if result.fault is not None:
+                raise RuntimeError(result.fault)
+            self.notes = self.notes.union(result.notes)
+            if result.functions is not None:
+                self.times.add_functions(result.functions)
+                self.schedule.functions_done(result.cost_ns)
+            else:
+                self._add_rows(result, is_first=number < self.workers)
+        if get_ident() == log.thread:
+            log.charge(since)
+
+    def _add_rows(self, result: Result, *, is_first: bool) -> None:
+        ns = self.times.add(result.rows, is_first=is_first)
+        if not is_first:
+            self.schedule.rows_done(ns, result.cost_ns)
+            self.usage.cpu_ns += result.cpu_ns
+            self.usage.making_ns += result.wall_ns
+
+    def facts(self) -> Loader:
+        usage, likeness = self.usage, self.likeness
+        return Loader(
+            phase=likeness.phase,
+            name=self.name,
+            source=likeness.source,
+            **likeness.settings._asdict(),
+            cores=self._cores,
+            passes=usage.passes,
+            starts=usage.starts,
+            batches=usage.batches,
+            start_ns=usage.start_ns,
+            wait_ns=usage.wait_ns,
+            cpu_share=round(usage.cpu_ns / usage.making_ns, 3) if usage.making_ns else None,
+        )
+
+    def new_epoch(self) -> None:
+        self.schedule.new_epoch(was_short=self.times.is_short)
+        self.times.new_epoch()
+        self.usage, self.notes = Usage(), set()

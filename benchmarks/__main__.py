@@ -19,9 +19,9 @@ os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", TREEPROF_STRICT="1")
 
 import torch
 
-from . import overhead, parts, reading, workloads
+from . import overhead, parts, reading, workers, workloads
 
-SUITES = ("overhead", "alternating", "wrapper", "accuracy", "parts", "reading")
+SUITES = ("overhead", "alternating", "wrapper", "accuracy", "parts", "reading", "workers")
 _LAUNCH_BOUND = ("small-gpu", "efficientnet", "deep-cpu")
 
 
@@ -39,6 +39,7 @@ def _cases(options: argparse.Namespace) -> list[tuple[str, tuple[Any, ...]]]:
         "accuracy": [(name,) for name in names if name in on_gpu and "compiled" not in name],
         "parts": [(name,) for name in chosen for _ in range(1 if name == "memory" else options.rounds)],
         "reading": [(name,) for name in reading.PARTS if name in (options.only or [name])],
+        "workers": [(name,) for name in workers.PARTS if name in (options.only or [name])],
     }
     return [(suite, arguments) for suite in options.suites for arguments in cases[suite]]
 
@@ -67,7 +68,8 @@ def _parser() -> argparse.ArgumentParser:
         help="for overhead and accuracy; by default, all that can run",
     )
     add("--peers", nargs="+", choices=overhead.available_peers(), help="for overhead; by default, all")
-    add("--only", nargs="+", choices=(*parts.PARTS, *reading.PARTS), help="names within parts and reading")
+    names = (*parts.PARTS, *reading.PARTS, *workers.PARTS)
+    add("--only", nargs="+", choices=names, help="names within parts, reading and workers")
     add("--rounds", type=int, default=3, help="repeats of each overhead comparison and timed part")
     add("--scale", type=float, default=1, help="multiplies the lengths of the overhead runs")
     add("--max-seconds", type=float, default=3600, help="ends a comparison early")

@@ -1,14 +1,13 @@
-"""Dataloader workers: planted times against the worker tree, and what timing them costs.
+"""Dataloader workers: the worker tree against times that the dataset takes itself, and what it costs."""
 
-Run `python -m benchmarks.workers`. Costs are CPU times, so that other work on the machine matters less.
-"""
-
-import argparse
-import json
+import io
 import statistics
 import time
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
@@ -20,89 +19,98 @@ import lightning_treeprof as tp
 
 _BATCH, _WORKERS = 16, 2
 
+# In a worker: the seconds that each piece of the batch took, by its own clock.
+_true: defaultdict[str, float] = defaultdict(float)
+
 
 class Compose:
-    def __init__(self, transforms: list[Callable[[Any], Any]]) -> None:
-        self.transforms = transforms
+    def __init__(self, transforms: Sequence[Callable[[Any], Any]]) -> None:
+        self.transforms = list(transforms)
+        self.names = [getattr(transform, "__name__", type(transform).__name__) for transform in transforms]
 
     def __call__(self, x: Any) -> Any:
-        for transform in self.transforms:
+        for name, transform in zip(self.names, self.transforms, strict=True):
+            start = time.perf_counter()
             x = transform(x)
+            _true[name] += time.perf_counter() - start
         return x
 
 
-# Each planted piece times itself, and the sample carries the times home.
-
-
-def _count(n: int) -> int:
+def _squares(count: int) -> int:
     total = 0
-    for i in range(n):
+    for i in range(count):
         total += i * i
     return total
 
 
 class PurePython:
-    def __call__(self, times: dict[str, float]) -> dict[str, float]:
-        start = time.perf_counter()
-        _count(10_000)
-        return {**times, "PurePython": time.perf_counter() - start}
+    def __call__(self, x: Any) -> Any:
+        _squares(5_000)
+        return x
 
 
 class Product(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.matrix = torch.rand(256, 256)
-
-    def forward(self, times: dict[str, float]) -> dict[str, float]:
-        start = time.perf_counter()
-        self.matrix @ self.matrix
-        return {**times, "Product": time.perf_counter() - start}
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x @ x
 
 
-def sleeps(times: dict[str, float]) -> dict[str, float]:
-    start = time.perf_counter()
-    time.sleep(0.001)
-    return {**times, "sleeps": time.perf_counter() - start}
+def sleeps(x: Any) -> Any:
+    time.sleep(0.0005)
+    return x
 
 
-def decode() -> float:
-    start = time.perf_counter()
-    _count(20_000)
-    return time.perf_counter() - start
+def parse() -> None:
+    _squares(10_000)
 
 
-def read() -> float:
-    start = time.perf_counter()
-    time.sleep(0.002)
-    return time.perf_counter() - start
+def read() -> None:
+    time.sleep(0.0005)
 
 
 class Planted(Dataset[Any]):
-    def __init__(self, batches: int) -> None:
-        self.batches = batches
+    """Pure Python, a C call and a sleep, as transforms and as functions."""
+
+    def __init__(self) -> None:
+        self.item = torch.rand(256, 256)
         self.transform = Compose([PurePython(), Product(), sleeps])
 
-    def __len__(self) -> int:
-        return self.batches * _BATCH
+    def __getitem__(self, index: int) -> Any:
+        for function in (parse, read):
+            start = time.perf_counter()
+            function()
+            _true[function.__name__] += time.perf_counter() - start
+        return self.transform(self.item)
+
+
+class Photos(Dataset[Any]):
+    """A JPEG of ImageNet's usual size, through torchvision's transforms."""
+
+    def __init__(self, version: int) -> None:
+        from PIL import Image
+        from torchvision import transforms
+        from torchvision.transforms import v2
+
+        pixels = torch.randint(255, (60, 80, 3), dtype=torch.uint8).numpy()
+        Image.fromarray(pixels).resize((500, 375)).save(file := io.BytesIO(), "jpeg")
+        self.jpeg = file.getvalue()
+        kit = transforms if version == 1 else v2
+        steps = [kit.RandomResizedCrop(224), kit.RandomHorizontalFlip(), kit.RandAugment()]
+        if version == 1:
+            steps.append(transforms.ToTensor())
+        else:
+            steps = [v2.ToImage(), *steps, v2.ToDtype(torch.float32, scale=True)]
+        self.transform = Compose([*steps, kit.Normalize([0.5] * 3, [0.2] * 3)])
+
+    def decode(self) -> Any:
+        from PIL import Image
+
+        return Image.open(io.BytesIO(self.jpeg)).convert("RGB")
 
     def __getitem__(self, index: int) -> Any:
-        return self.transform({"_count": decode(), "read": read()})
-
-
-def accuracy(batches: int) -> dict[str, Any]:
-    """Each piece's error in percent, against its own mean over all batches."""
-    true: dict[str, list[float]] = {}
-    with tp.profile() as profile:
-        for batch in DataLoader(Planted(batches), _BATCH, num_workers=_WORKERS):
-            for name, seconds in batch.items():
-                true.setdefault(name, []).append(1000 * seconds.sum().item())
-            profile.step()
-    rows = [row for row in profile.report.rows() if row["tree"] == "worker"]
-    found = {
-        row["path"][-1]: row["cpu_ms"] for row in rows if len(row["path"]) == 3 or row["kind"] == "module"
-    }
-    errors = {name: 100 * (found.get(name, 0) / statistics.mean(ms) - 1) for name, ms in true.items()}
-    return {"timed_batches": rows[0]["steps"], "error_pct": errors}
+        start = time.perf_counter()
+        image = self.decode()
+        _true["Photos.decode"] += time.perf_counter() - start
+        return self.transform(image)
 
 
 class Scale(nn.Module):
@@ -110,109 +118,111 @@ class Scale(nn.Module):
         return x * 1.01
 
 
-class Work(Dataset[Any]):
-    def __init__(self, batches: int, size: int) -> None:
-        self.batches = batches
+class Even(Dataset[Any]):
+    """Every sample takes the same time, so that a small cost shows."""
+
+    def __init__(self, size: int) -> None:
         self.item = torch.rand(size)
         self.transform = Compose([Scale(), torch.sin, Scale(), torch.cos, Scale(), torch.sum])
-
-    def __len__(self) -> int:
-        return self.batches * _BATCH
 
     def __getitem__(self, index: int) -> Any:
         return self.transform(self.item)
 
 
-def _collate(samples: list[torch.Tensor]) -> tuple[int, float, bool]:
-    """The worker, its CPU time so far, and whether this batch is being timed."""
-    info = torch.utils.data.get_worker_info()
-    assert info is not None
-    return info.id, time.process_time(), hasattr(Compose.__call__, "__wrapped__")
+def _loader(dataset: Dataset[Any], batches: int, collate: Any, **options: Any) -> DataLoader[Any]:
+    options = {"num_workers": _WORKERS, "multiprocessing_context": "fork", **options}
+    return DataLoader(dataset, _BATCH, sampler=range(batches * _BATCH), collate_fn=collate, **options)
 
 
-def slowdown(batches: int, size: int, context: str) -> dict[str, float]:
-    """What the timed batches add, against the other batches of the same run.
+def _true_times(_: object) -> dict[str, float]:
+    times = dict(_true)
+    _true.clear()
+    return times
 
-    Those run none of the profiler's code. Comparing two runs instead would drown 1% in noise.
-    """
-    loader = DataLoader(
-        Work(batches, size),
-        _BATCH,
-        num_workers=_WORKERS,
-        collate_fn=_collate,
-        multiprocessing_context=context,
-    )
-    stamps: list[list[tuple[float, bool]]] = [[] for _ in range(_WORKERS)]
+
+def accuracy(make: Callable[[], Dataset[Any]], batches: int) -> dict[str, Any]:
+    """The error of each piece with 2% of a batch, against its own mean over all batches, timed or not."""
+    true_ms: Counter[str] = Counter()
     with tp.profile() as profile:
-        for worker, seconds, is_timed in loader:
-            stamps[worker].append((seconds, is_timed))
+        for times in _loader(make(), batches, _true_times):
+            true_ms.update({name: 1000 * seconds / batches for name, seconds in times.items()})
+            profile.step()
+    rows = [row for row in profile.report.rows() if row["tree"] == "worker"]
+    found = {row["path"][-1]: row["cpu_ms"] for row in rows}
+    large = {name: ms for name, ms in true_ms.items() if ms > 0.02 * true_ms.total()}
+    return {
+        "batch_ms": true_ms.total(),
+        "timed_batches": rows[0]["steps"],
+        "error_pct": {name: 100 * (found.get(name, 0) / ms - 1) for name, ms in large.items()},
+    }
+
+
+def _stamp(_: object) -> tuple[float, bool]:
+    """The time, and whether this batch is being timed."""
+    return time.perf_counter(), hasattr(Compose.__call__, "__wrapped__")
+
+
+def slowdown(size: int, batches: int) -> dict[str, float]:
+    """What the timed batches add, against the other batches of the run, which run none of the profiler's code.
+
+    One worker sets the pace, so it never waits. Comparing two runs instead would drown 1% in noise.
+    """
+    stamps = []
+    with tp.profile() as profile:
+        for stamp in _loader(Even(size), batches, _stamp, num_workers=1, prefetch_factor=16):
+            stamps.append(stamp)
             profile.step()
     # A stamp is taken in mid-batch, so a timed batch's cost lies on both sides of it.
-    spans = [(b[0] - a[0], a[1] or b[1]) for own in stamps for a, b in pairwise(own)]
+    spans = [(end - start, before or after) for (start, before), (end, after) in pairwise(stamps)]
     usual = statistics.mean(seconds for seconds, touched in spans if not touched)
     extra = sum(seconds - usual for seconds, touched in spans if touched)
+    timed = sum(is_timed for _, is_timed in stamps)
     return {
         "batch_ms": 1000 * usual,
-        "timed_batches": sum(is_timed for own in stamps for _, is_timed in own),
-        "extra_ms": 1000 * extra,
+        "seconds": usual * len(spans),
+        "timed_batches": timed,
+        "ms_a_timed_batch": 1000 * extra / timed,
         "slowdown_pct": 100 * extra / (usual * len(spans)),
     }
 
 
-def first_batch_s(context: str, *, profiled: bool) -> float:
-    """A worker's CPU time from its start to its first batch, which is a timed one."""
-    loader = DataLoader(
-        Work(1, 8), _BATCH, num_workers=1, collate_fn=_collate, multiprocessing_context=context
-    )
-    with tp.profile() if profiled else nullcontext():
-        return float(next(iter(loader))[1])
+def start_up(context: str, rounds: int) -> dict[str, float]:
+    """The best time of a pass over one batch. It is timed, so a spawned worker imports the profiler."""
+    seconds: dict[str, list[float]] = {"plain_s": [], "profiled_s": []}
+    for name in list(seconds) * rounds:
+        loader = _loader(Even(8), 1, _stamp, num_workers=1, multiprocessing_context=context)
+        with tp.profile() if name == "profiled_s" else nullcontext():
+            start = time.perf_counter()
+            seconds[name].append(next(iter(loader))[0] - start)
+    return {name: min(found) for name, found in seconds.items()}
 
 
-def handing_out_us() -> dict[str, float]:
-    """What the patch adds to the main process's ordinary batch, with the loader's own part left out."""
-    loader = DataLoader(Work(400, 8), _BATCH, num_workers=1, collate_fn=_collate, persistent_workers=True)
-
-    def best(batches: Any) -> float:
-        rounds = []
-        for _ in range(20):
-            start = time.thread_time()
-            for _ in range(1_000):
-                batches._try_put_index()
-            rounds.append((time.thread_time() - start) * 1_000)
-        return min(rounds)
-
-    with tp.profile(every_n_steps=1_000_000):
-        for _ in (batches := iter(loader)):
-            pass
-        patched = best(batches)
-    return {"added_us": patched - best(batches)}
+def main_process() -> dict[str, float]:
+    """What following a loader adds to taking a batch that is not timed."""
+    loader = DataLoader(range(2_000), batch_size=None, collate_fn=int)
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    for is_profiled in [False, True] * 15:
+        with tp.profile() if is_profiled else nullcontext():
+            start = time.perf_counter()
+            list(loader)
+            seconds[is_profiled].append(time.perf_counter() - start)
+    return {"added_us": 1e6 * (min(seconds[True]) - min(seconds[False])) / len(loader)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.workers", description=__doc__)
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the lengths of the runs")
-    scale = parser.parse_args().scale
+PARTS: dict[str, Callable[[], dict[str, Any]]] = {
+    "accuracy-planted": partial(accuracy, Planted, 200),
+    "accuracy-planted-short": partial(accuracy, Planted, 10),
+    "slowdown-tiny": partial(slowdown, 8, 10_000),
+    "slowdown-light": partial(slowdown, 30_000, 2_000),
+    "slowdown-heavy": partial(slowdown, 1_500_000, 200),
+    "start-fork": partial(start_up, "fork", 10),
+    "start-spawn": partial(start_up, "spawn", 3),
+    "main-process": main_process,
+}
+if find_spec("torchvision"):
+    PARTS |= {f"accuracy-v{version}": partial(accuracy, partial(Photos, version), 200) for version in (1, 2)}
+
+
+def measure(name: str) -> dict[str, Any]:
     torch.set_num_threads(1)
-
-    def show(name: str, result: object) -> None:
-        print(
-            name,
-            json.dumps(json.loads(json.dumps(result), parse_float=lambda x: round(float(x), 3))),
-            flush=True,
-        )
-
-    for batches in (8, round(200 * scale)):
-        show(f"accuracy/{batches}", accuracy(batches))
-    for batches, size in ((30_000, 8), (3_000, 20_000), (400, 400_000)):
-        show(f"slowdown/{size}", slowdown(round(batches * scale), size, "fork"))
-    show("main", handing_out_us())
-    for context in ("fork", "spawn"):
-        best = {
-            name: min(first_batch_s(context, profiled=name == "profiled_s") for _ in range(3))
-            for name in ("plain_s", "profiled_s")
-        }
-        show(f"first batch/{context}", best)
-
-
-if __name__ == "__main__":
-    main()
+    return PARTS[name]()

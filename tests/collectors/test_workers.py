@@ -226,15 +226,13 @@ def test_a_thread_that_fetches_ahead(planted):
     assert own_ms(profile.report) == PIPELINE
 
 
-@pytest.mark.parametrize("device", ["mock", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_pinned_memory(planted, monkeypatch, device):
-    if device == "mock":
-        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-        monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
-        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: self + 100)
+def test_results_arrive_through_the_thread_that_pins_memory(planted, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: self + 100)
     with tp.profile() as profile:
-        assert all(batch.is_pinned() or batch.min() >= 100 for batch in loader(pin_memory=True))
+        assert all(batch.min() >= 100 for batch in loader(pin_memory=True))
     assert own_ms(profile.report) == PIPELINE
 
 

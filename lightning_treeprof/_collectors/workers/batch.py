@@ -97,7 +97,7 @@ class _Batch:
         wall_ns = log.clock() - started
         cost_ns = wall_ns - sum(row.self_ns - _CALL_NS * row.calls for row in rows)
         notes = (_COMPILED,) if self._transforms.has_compiled else ()
-        return Result(rows, None, cost_ns, min(wall_ns, process_time_ns() - cpu_started), wall_ns, notes)
+        return Result(rows, None, cost_ns, process_time_ns() - cpu_started, wall_ns, notes)
 
 
 # The order that waits for its batch. A worker that has been told to stop makes none.

@@ -159,7 +159,7 @@ def _wrap_next(take: Function) -> Function:
         batch = take(self)
         loader.batch_taken(ns := collector.clock() - since)
         if takes_cpu_time:
-            loader.usage.cpu_ns += min(ns, thread_time_ns() - cpu_since)
+            loader.usage.cpu_ns += thread_time_ns() - cpu_since
             loader.usage.making_ns += ns
         return batch
 

@@ -123,7 +123,7 @@ class LoaderState:
             batches=usage.batches,
             start_ns=usage.start_ns,
             wait_ns=usage.wait_ns,
-            cpu_share=round(usage.cpu_ns / usage.making_ns, 3) if usage.making_ns else None,
+            cpu_share=round(usage.cpu_ns / usage.making_ns, 2) if usage.making_ns else None,
         )
 
     def new_epoch(self) -> None:

@@ -68,6 +68,9 @@ class BackwardCollector(Collector):
             # The engine runs one thread's nodes by falling sequence number, so a hook is needed only where
             # the origin changes. That fails if it may skip nodes, or if several threads made them.
             hooks.attach(nodes, origins, to_all=partial_pass or (outermost and is_threaded))
+            forwards = [forward for forward, _ in origins]
+            for observer in log.observers:
+                observer.start_backward(nodes, forwards)
             log.resume_observers(since)
         elif times_sync:
             hooks.attach_to_start(graph.roots_of(outputs))

@@ -86,6 +86,13 @@ class Catalog:
             self._remember(module, label)
         return self._entries[id(module)]
 
+    def modules(self) -> list[tuple[nn.Module, Label | None]]:
+        """All that are known, parents first. A model that is not a row has no label."""
+        if self._model is not None and not self._entries and (model := self._model()) is not None:
+            self.find(model)
+        found = ((entry.module(), entry.label) for entry in list(self._entries.values()))
+        return [(module, label) for module, label in found if module is not None]
+
     def _remember(self, module: nn.Module, label: Label | None) -> None:
         # A callback of Python's own, since a signal's exception would be lost in one written here.
         reference = weakref.ref(module, partial(self._entries.pop, id(module)))

@@ -18,12 +18,13 @@ from .._events.call_tree import Frame
 from .._events.labels import RECOMPUTATION
 from .._events.log import Observer
 from .._events.step import Step
-from .._patches import Function, Wrapped, hold
+from .._patches import Entry, Function, Wrapped, hold
 from .base import Collector, Context, Draft
 from .catalog import Catalog
 
 # The runs that are in an observed step.
 watching: dict[RunLog | None, "ModuleCalls"] = {}
+catalogs: dict[RunLog, Catalog] = {}
 
 
 class ModuleCollector(Collector):
@@ -31,7 +32,7 @@ class ModuleCollector(Collector):
         super().__init__(context)
         self._catalog = Catalog(context.model, model_has_row=context.model_has_row)
         context.undo.callback(_stop_watching, context.log)
-        hold(context.undo, CALL_PATCH)
+        hold(context.undo, CALL_PATCH, Entry(catalogs, context.log, self._catalog))
 
     def observe(self, step: Step) -> Observer:
         self._catalog.allow_rescan()

@@ -32,6 +32,9 @@ class Observer:
     def start_backward(self, nodes: Sequence[Any], forwards: Sequence[Frame | None]) -> None:
         """A pass is about to run these autograd nodes, which these stacks made. Keep no node."""
 
+    def kernel(self, name: str, arguments: Sequence[object]) -> None:
+        """A generated kernel, which the dispatcher does not see, is about to run. Only on inspected steps."""
+
     def pause(self) -> None:
         """The profiler starts some long work of its own, which the next `move` ends."""
 

@@ -77,7 +77,7 @@ def call_items(tree: Tree) -> list[Item]:
 
 
 def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[Item]:
-    """Each module once, under the module that holds it, with the regions inside it.
+    """Each module once, under the module that holds it, with the regions and functions inside it.
 
     With `hook_is_root`, the step hook's and the backward pass's own time are the model's.
     """
@@ -106,7 +106,7 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
             key = (row.module,)
         elif hook_is_root and (row.kind == "backward" or (row.kind == "hook" and row.part == "forward")):
             key = ("",)
-        elif row.kind == "region" and above is not None:
+        elif row.kind in ("region", "function") and above is not None:
             key = (*above, row.name)
         elif row.kind not in ("recompute", "op", "overflow"):
             key = None

@@ -166,6 +166,11 @@ class Tree(Struct, frozen=True, dict=True, omit_defaults=True):
         return self.ms(self.total_ns)
 
 
+def file_and_line(source: str) -> str:
+    """A `source` without its folders."""
+    return source.replace("\\", "/").rpartition("/")[2]
+
+
 def is_additive(column: str) -> bool:
     """Whether a column holds each row's own amount, summed over the steps, as `Row.self_ns` does."""
     return column.startswith("self_") and not column.endswith("_std_ns")
@@ -198,6 +203,29 @@ class SlowStep(_Array, frozen=True):
     excess_ns: Int
 
 
+class SlowRow(_Array, frozen=True):
+    """A row that made some of a phase's steps slow, and the function that was running then, if seen."""
+
+    phase: str
+    row: str
+    count: Int
+    excess_ns: Int  # in all
+    steps: Many[Int]  # the first hundred
+    function: str | None = None
+    source: str | None = None
+
+
+class CallSite(_Array, frozen=True):
+    """A line of the user's that was seen to collect garbage, empty the GPU's cache or wait for the GPU."""
+
+    phase: str
+    row: str
+    function: str
+    source: str
+    ns: Int  # in the last step or stretch in which it was seen
+    epoch: Int
+
+
 class Compilation(_Array, frozen=True):
     phase: str
     step: Int
@@ -206,7 +234,7 @@ class Compilation(_Array, frozen=True):
 
 
 class Loader(Struct, frozen=True, omit_defaults=True):
-    """A DataLoader that was used in the epoch. Its `worker` tree has this phase, and this name at the root."""
+    """A DataLoader that was used in the epoch. Its `worker` tree has this phase, and its root this name."""
 
     phase: str
     name: str
@@ -284,6 +312,8 @@ class Record(Head, frozen=True, dict=True, omit_defaults=True):
     peak_bytes: Int | None = None
     workers: Int | None = None
     loaders: Many[Loader] = ()
+    slow_rows: Many[SlowRow] = ()
+    call_sites: Many[CallSite] = ()
     notes: Many[str] = ()
     view: View = View()
     latest: Tree | None = None

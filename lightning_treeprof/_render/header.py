@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from .._analysis.analysis import Analysis
 from .._analysis.gpu_waits import HOST, LAUNCHES, LOADER
 from .._analysis.metrics import samples_per_s
-from .._record.model import PHASES, WHOLE_STEP, Record
+from .._record.model import PHASES, WHOLE_STEP, Record, file_and_line
 from .lines import WIDTH, Line, number, plural, printable, quantity, shorten, wrapped
 
 _CAUSES = {LOADER: "the loader", LAUNCHES: "the host launching small kernels", HOST: "host code"}
@@ -67,10 +67,16 @@ def remarks(analysis: Analysis) -> Iterator[str]:
     found = analysis.remarks
     # A host that runs ahead of the GPU waits for it all at once, wherever it next synchronizes.
     doubt = ", perhaps waiting for the GPU" if analysis.is_gpu_bound else ""
+    running = {
+        (row.phase, row.row): f", in {row.function} ({file_and_line(row.source)})"
+        for row in analysis.record.slow_rows
+        if row.source
+    }
     for slow in found.slow_steps:
         yield (
             f"Slow step: {slow.phase} step {slow.step} took {number(slow.ns / 1e6)} ms; "
-            f"{slow.row} took {number(slow.excess_ns / 1e6)} ms more than usual{doubt}."
+            f"{slow.row} took {number(slow.excess_ns / 1e6)} ms more than usual"
+            f"{running.get((slow.phase, slow.row), '')}{doubt}."
         )
     if pauses := found.garbage_collection:
         yield (

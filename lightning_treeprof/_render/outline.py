@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from .._analysis.views import Item, Times, fold, summed
-from .._record.model import View
+from .._record.model import View, file_and_line
 
 _DEEPEST_INDENT = 12
 _SORT_KEYS: dict[str, Callable[[Item], float]] = {
@@ -57,13 +57,19 @@ def outline(
     return drawn[: 3 * max_lines]
 
 
+def _title(item: Item) -> str:
+    if (row := item.row) and row.kind == "function" and row.source:
+        return f"{item.name} ({file_and_line(row.source)})"
+    return item.name + (" [compiled]" if row and row.compiled else "")
+
+
 def _draw(
     roots: Sequence[Item], shown_below: Callable[[Item], list[Item]], max_depth: int | None
 ) -> Iterator[tuple[Item, str, int]]:
     stack = [(item, "", "", 0) for item in reversed(roots)]
     while stack:
         item, branch, indent, depth = stack.pop()
-        yield item, branch + item.name + (" [compiled]" if item.row and item.row.compiled else ""), depth
+        yield item, branch + _title(item), depth
         if depth and not depth % _DEEPEST_INDENT:
             indent = f"+{depth} "
         below = shown_below(item) if max_depth is None or depth < max_depth else []

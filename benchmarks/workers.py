@@ -163,7 +163,7 @@ def _stamp(_: object) -> tuple[float, bool]:
 
 
 def slowdown(size: int, batches: int) -> dict[str, float]:
-    """What the timed batches add, against the other batches of the run, which run none of the profiler's code.
+    """What the timed batches add, against the run's other batches, which run none of the profiler's code.
 
     One worker sets the pace, so it never waits. Comparing two runs instead would drown 1% in noise.
     """

@@ -96,6 +96,33 @@ def test_kinds_of_loader(planted, make):
     assert own_ms(profiled(make())) == PIPELINE
 
 
+def test_annotations_that_outlast_a_batch(planted):
+    class Shards(worker_jobs.Stream):
+        @tp.func("read")
+        def samples(self):
+            for _ in range(16):
+                worker_jobs.wait(3)
+                yield 0
+
+        def __iter__(self):
+            with tp.region("shard"):
+                yield from tp.iter(map(flip, self.samples()), "flipped")
+
+    assert own_ms(profiled(loader(Shards()))) == {"fetch/flipped": 2, "fetch/flipped/read()": 6}
+
+
+def test_a_name_that_cannot_be_pickled_loses_no_batch(lenient):
+    class Name(str):
+        pass
+
+    def named(x):
+        with tp.region(Name("local")):
+            return x
+
+    with processes.our_warnings(), tp.profile():
+        assert len(list(loader(Images(8, named), timeout=60))) == 8
+
+
 def test_without_batching_a_batch_is_a_sample(planted):
     assert own_ms(profiled(loader(batch_size=None))) == {path: ms / 2 for path, ms in PIPELINE.items()}
 

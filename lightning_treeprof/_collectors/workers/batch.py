@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 from contextlib import ExitStack
 from time import process_time_ns
 from typing import Any
@@ -57,9 +58,9 @@ class _Batch:
             with faults.guard("stopping"), undo:
                 log.move(log.tree.base)
         with faults.guard("adding up"):
-            self._reply.result = self._result(started, cpu_started)
+            self._reply.result = pickle.dumps(self._result(started, cpu_started))
         if faults.first:
-            self._reply.result = Result(fault=faults.first)
+            self._reply.result = pickle.dumps(Result(fault=faults.first))
         return batch
 
     def _install(self, fetcher: Any, undo: ExitStack) -> None:

@@ -1,6 +1,7 @@
 """In the main process: what is known of one loader in one phase."""
 
 import os
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -87,11 +88,12 @@ class LoaderState:
         return number
 
     @never_compiled
-    def receive(self, number: int, result: Result) -> None:
+    def receive(self, number: int, pickled: bytes) -> None:
         """In the thread that unpickles batches, which with `pin_memory` is not the training thread."""
         log = self._log
         since = log.clock()
         with log.faults.guard("timing a dataloader worker"):
+            result: Result = pickle.loads(pickled)
             if result.fault is not None:
                 raise RuntimeError(result.fault)
             self.notes = self.notes.union(result.notes)

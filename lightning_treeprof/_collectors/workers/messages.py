@@ -65,7 +65,7 @@ class Result(NamedTuple):
 
 
 # Who takes the results for each address. Replies to a run that has ended are dropped.
-receivers: dict[str, Callable[[int, Result], None]] = {}
+receivers: dict[str, Callable[[int, bytes], None]] = {}
 
 
 class Order(int):
@@ -88,15 +88,16 @@ class _Acceptance:
 
 class Reply(int):
     address: str
-    # None where no batch came of it: the dataset raised, or had run out.
-    result: Result | None = None
+    # A pickled `Result`: what cannot be pickled must fail before it is in the queue, or its batch is lost.
+    # None where no batch came of it, since the dataset raised or had run out.
+    result: bytes | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _deliver, (int(self), self.address, self.result)
 
 
 @never_compiled
-def _deliver(number: int, address: str, result: Result | None) -> int:
+def _deliver(number: int, address: str, result: bytes | None) -> int:
     if result is not None and (receive := receivers.get(address)) is not None:
         receive(number, result)
     return number

@@ -108,7 +108,7 @@ def test_annotations_that_outlast_a_batch(planted):
             with tp.region("shard"):
                 yield from tp.iter(map(flip, self.samples()), "flipped")
 
-    assert own_ms(profiled(loader(Shards()))) == {"fetch/flipped": 2, "fetch/flipped/read()": 6}
+    assert own_ms(profiled(loader(Shards()))) == {"fetch/next(flipped)": 2, "fetch/next(flipped)/read()": 6}
 
 
 def test_a_name_that_cannot_be_pickled_loses_no_batch(lenient):

@@ -134,7 +134,7 @@ def _group(tree: Tree, index: int, group_by: str) -> _Group | None:
     row = tree.rows[index]
     kind = "module" if row.module is not None else row.kind
     if group_by == "class":
-        return (row.class_name, kind, None) if row.class_name and row.module is not None else None
+        return (row.class_name, kind, None) if row.class_name and kind == "module" else None
     name, detail = row.op.name if row.op else row.module or row.name, None
     if group_by == "thread":
         detail = row.op.thread if row.op else tree.paths[index][0] if tree.tree == "thread" else "main"

@@ -7,11 +7,10 @@ from importlib import resources
 from typing import Any
 
 from .._analysis.analysis import analyse
-from .._analysis.loaders import worker_trees
-from .._record.model import Record, Tree
+from .._analysis.loaders import waiting_pct
+from .._record.model import Loader, Record, Row, Tree, file_and_line
 from .header import header_lines, remarks
 from .text import finding_title, spread_lines
-from .workers import workers_title
 
 
 def page(records: Sequence[Record]) -> str:
@@ -34,9 +33,6 @@ def framed(record: Record) -> str:
 
 def _report(record: Record) -> dict[str, Any]:
     analysis = analyse(record)
-    titles = {
-        id(tree): f"{loader.name}: {workers_title(loader, tree)}" for loader, tree in worker_trees(record)
-    }
     return {
         "epoch": record.epoch,
         "rank": record.rank,
@@ -50,17 +46,36 @@ def _report(record: Record) -> dict[str, Any]:
             finding.to_dict() | {"title": finding_title(finding), "flagged": finding.is_flagged}
             for finding in analysis.findings
         ],
-        "trees": [
-            _tree(tree) | {"title": titles.get(id(tree))}
-            for tree in (*record.trees, *filter(None, [record.latest]))
-        ],
+        "loaders": [_loader(record, loader) for loader in record.loaders],
+        "trees": [_tree(tree) for tree in (*record.trees, *filter(None, [record.latest]))],
+    }
+
+
+def _loader(record: Record, loader: Loader) -> dict[str, Any]:
+    settings = [f"num_workers={loader.workers}"]
+    settings += [name for name in ("persistent_workers", "pin_memory") if getattr(loader, name)]
+    return {
+        "phase": loader.phase,
+        "name": loader.name,
+        "about": ", ".join(settings + ([file_and_line(loader.source)] if loader.source else [])),
+        "batches": loader.batches,
+        "pct": waiting_pct(record, loader),
     }
 
 
 def _tree(tree: Tree) -> dict[str, Any]:
     rows = []
-    for row, cuda_ns in zip(tree.rows, tree.self_cuda_ns, strict=True):
-        about = row.op.shapes if row.op else row.class_name and row.class_name + " [compiled]" * row.compiled
-        label = [row.name, row.kind, row.direction, row.module, about, row.source]
+    for row, cuda_ns, is_fused in zip(tree.rows, tree.self_cuda_ns, tree.column("fused"), strict=True):
+        label = [row.name, row.kind, row.direction, row.module, _about(tree, row, bool(is_fused)), row.source]
         rows.append([row.parent, *label, row.calls, row.self_ns, cuda_ns, row.part])
     return {"phase": tree.phase, "tree": tree.tree, "epoch": tree.epoch, "steps": tree.steps, "rows": rows}
+
+
+def _about(tree: Tree, row: Row, is_fused: bool) -> str | None:
+    """What stands beside a row's name."""
+    if row.op:
+        return row.op.shapes
+    words = [row.class_name != row.name and row.class_name, "[compiled]" * row.compiled, "[fused]" * is_fused]
+    if row.source and (row.kind == "function" or tree.tree == "worker"):
+        words.append(file_and_line(row.source))
+    return " ".join(word for word in words if word) or None

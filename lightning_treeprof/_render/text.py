@@ -6,7 +6,7 @@ from rich.cells import cell_len
 
 from .._analysis.analysis import Analysis, analyse
 from .._analysis.findings import Finding
-from .._record.model import STEP_PHASES, Record, Spread, View
+from .._record.model import STEP_PHASES, Record, Spread, View, file_and_line
 from . import tables
 from .header import header_lines, remark_lines
 from .lines import WIDTH, Line, joined, number, plain, plural, table, wrapped
@@ -59,7 +59,7 @@ def _sections(analysis: Analysis, view: View, modules_view: View) -> Iterator[li
 def finding_title(finding: Finding, max_width: int = WIDTH) -> str:
     """The name, with as much of the class and source line as there is room for."""
     name, row = finding.cost.name, finding.cost.row
-    source = row.source and row.source.replace("\\", "/").rpartition("/")[2]
+    source = row.source and file_and_line(row.source)
     about = list(filter(None, [None if row.kind == "callback" else row.class_name, source]))
     titles = (f"{name} ({', '.join(about[first:])})" for first in range(len(about)))
     return next((title for title in titles if cell_len(title) <= max_width), name)

@@ -11,7 +11,7 @@ from .outline import outline
 
 # By default, the loader that is waited for most has a table from this share of the epoch, with so many rows;
 # and so has the next.
-_LIMITS = ((5, 8), (25, 6))
+_LIMITS = ((5, 9), (25, 6))
 
 
 def worker_tables(record: Record, view: View) -> Iterator[list[Line]]:

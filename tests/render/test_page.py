@@ -4,8 +4,10 @@ import shutil
 
 import jobs
 import pytest
+import worker_jobs
 from jobs import delay, five_faults
 from msgspec.structs import replace
+from torch.utils.data import DataLoader
 
 import lightning_treeprof as tp
 from lightning_treeprof._cli.main import main
@@ -83,6 +85,22 @@ def test_exploring_a_run(clock, visit):
     page.select_option("#epoch", "1")
     page.click("#findings >> text=blocks.2 forward")
     assert page.inner_text("#body .chosen .name") == "2"
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_each_loader_leads_to_its_workers(clock, monkeypatch, visit):
+    monkeypatch.setattr(worker_jobs, "wait", delay)
+    with tp.profile() as prof:
+        for dataset in (worker_jobs.Images(2, worker_jobs.Slow(4)), worker_jobs.Images(2)):
+            list(DataLoader(dataset, 2, num_workers=1, multiprocessing_context="fork"))
+    prof.report.export("page.html")
+    page = visit("page.html")
+    page.click("#loaders >> text=Images #2")
+    assert "ms/batch" in page.inner_text("#head")
+    assert cells(page, "Blur")[:2] == ["4.00", "30.8"]
+    assert "worker_jobs.py:" in page.inner_text("#body")
+    page.locator("#loaders tr").first.click()
+    assert cells(page, "Slow")[:2] == ["8.00", "100.0"]
 
 
 def test_cuda_times(visit):

@@ -43,6 +43,7 @@ function showReport(epoch, rank) {
   $("header").textContent = report.header.join("\n");
   $("remarks").replaceChildren(...report.remarks.map((text) => element("li", "", text)));
   showFindings(report.findings);
+  showLoaders(report);
   const trend = reports.filter((each) => each.rank === report.rank && each.step);
   $("trend-section").hidden = !trend.length;
   showBars($("trend"), trend, "height", (each) => (trend.length > 25 ? "" : each.epoch), trend.length <= 12);
@@ -58,7 +59,7 @@ function showReport(epoch, rank) {
 }
 
 function treeTitle(tree) {
-  if (tree.title) return tree.title;
+  if (tree.tree === "worker") return `${tree.phase}: workers of ${tree.rows[0][1]}, ${tree.steps} batch${tree.steps > 1 ? "es" : ""}`;
   const what = { steps: "all", sampled: "modules,", ops: "operators,", thread: "other threads," }[tree.tree] ?? tree.tree;
   const from = tree.epoch === state.report.epoch ? "" : ` of epoch ${tree.epoch}`;
   return tree.phase === "between" ? "between batches" : `${tree.phase}: ${what} ${tree.steps} step${tree.steps > 1 ? "s" : ""}${from}`;
@@ -73,6 +74,22 @@ function showFindings(findings) {
       element("td", "figure", `${finding.pct.toFixed(0)}%`), element("td", "", finding.evidence.join("; ")),
     );
     row.onclick = () => reveal(finding);
+    return row;
+  }));
+}
+
+function showLoaders({ loaders, trees }) {
+  $("loaders-section").hidden = !loaders.length;
+  $("loaders").replaceChildren(...loaders.map((loader) => {
+    const key = `${loader.phase}/worker/${loader.name}`, hasTree = trees.some((tree) => treeKey(tree) === key);
+    const row = element("tr", hasTree ? "link" : "");
+    row.append(
+      element("td", "", `${loader.phase}: ${loader.name}`), element("td", "", loader.about),
+      element("td", "figure", `${loader.batches} batch${loader.batches === 1 ? "" : "es"}`),
+      element("td", "figure", `waited ${loader.pct.toFixed(0)}% of the epoch`),
+      element("td", "figure", hasTree ? "show workers" : ""),
+    );
+    if (hasTree) row.onclick = () => showTree(key);
     return row;
   }));
 }
@@ -119,6 +136,8 @@ function loadTree() {
   const hadGpu = !$("clock").options[1].disabled && state.hasGpu;
   state.hasGpu = nodes.some((node) => node.own.cuda !== null);
   $("clock").options[1].disabled = !state.hasGpu;
+  $("direction").disabled = !nodes.some((node) => node.direction);
+  if ($("direction").disabled) $("direction").value = "";
   if (state.hasGpu !== hadGpu) $("clock").value = state.hasGpu ? "cuda" : "cpu";
   state.zoom = state.chosen = null;
   addUp();
@@ -214,10 +233,14 @@ function drawRows() {
   }));
 }
 
-function reveal(finding) {
-  $("tree").value = `${state.report.phase}/${finding.tree}`;
+function showTree(key) {
+  $("tree").value = key;
   $("search").value = $("direction").value = "";
   loadTree();
+}
+
+function reveal(finding) {
+  showTree(`${state.report.phase}/${finding.tree}`);
   const key = finding.path.map((name) => `\0${name}`).join("");
   choose(state.nodes.find((node) => node.key === key));
 }

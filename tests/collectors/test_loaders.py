@@ -76,12 +76,14 @@ def test_two_loaders_over_one_dataset_keep_their_own_lines():
     assert [(x.name, x.source) for x in loaders(profile.report)] == [("Data", first), ("Data #2", second)]
 
 
-def test_a_loader_made_for_every_step_is_one_loader():
+@pytest.mark.parametrize(("datasets", "passes"), [(1, [100]), (2, [50, 50]), (100, [1] * 7 + [93])])
+def test_loaders_made_for_every_step_are_told_apart_by_their_datasets(datasets, passes):
+    data = [jobs.Data(1) for _ in range(datasets)]
     with tp.profile() as profile:
-        for _ in range(100):
-            next(iter(jobs.loader()))
+        for step in range(100):
+            next(iter(DataLoader(data[step % datasets])))
             profile.step()
-    assert [(x.passes, x.batches) for x in loaders(profile.report)] == [(100, 100)]
+    assert [loader.passes for loader in loaders(profile.report)] == passes
 
 
 def test_an_iterator_and_its_workers_end_as_soon_as_it_is_dropped():

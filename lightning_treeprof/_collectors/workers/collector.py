@@ -20,6 +20,8 @@ from .origins import Origins
 from .search import dataset_class
 
 MAX_LOADERS = 32
+# Loaders that one line makes in one epoch, one after another, each over another dataset.
+_MAX_ALIKE = 8
 # Without workers, one batch in this many has its CPU time taken, which is a system call.
 _CPU_PERIOD = 17
 
@@ -61,31 +63,30 @@ class WorkerCollector(Collector):
         return loader
 
     def _find_loader(self, iterator: object) -> LoaderState | None:
-        phase, sampler = self.context.current_phase(), dataloader.sampler(iterator)
-        name, settings = dataset_class(dataloader.dataset(iterator)).__name__, dataloader.settings(iterator)
+        phase, settings = self.context.current_phase(), dataloader.settings(iterator)
+        sampler, dataset = dataloader.sampler(iterator), dataloader.dataset(iterator)
         in_phase = [loader for loader in self._loaders if loader.likeness.phase == phase]
         for loader in in_phase:
             if loader.owner() is sampler and loader.likeness.settings == settings:
                 return loader
-        try:
-            owner = weakref.ref(sampler)
-        except TypeError:  # A list, say.
-            owner = weakref.ref(iterator)
-        likeness = Likeness(phase, name, self.origins.source(sampler), settings)
-        for loader in in_phase:
-            if loader.owner() is None and loader.likeness == likeness:
-                loader.owner = owner
-                return loader
+        likeness = Likeness(phase, dataset_class(dataset).__name__, self.origins.source(sampler), settings)
+        dead = [loader for loader in in_phase if loader.owner() is None and loader.likeness == likeness]
+        if found := _forerunner(dead, dataset) or self._add_loader(likeness, in_phase):
+            found.owner, found.dataset = _reference(sampler, iterator), _reference(dataset, iterator)
+        return found
+
+    def _add_loader(self, likeness: Likeness, in_phase: list[LoaderState]) -> LoaderState | None:
         if len(self._loaders) >= MAX_LOADERS:
             self._has_too_many = True
             return None
-        loader = LoaderState(self.context, unique_name(name, {x.name for x in in_phase}), likeness, owner)
+        name = unique_name(likeness.dataset, {loader.name for loader in in_phase})
+        loader = LoaderState(self.context, name, likeness)
         hold(self.context.undo, Entry(receivers, loader.address, loader.receive))
         self._loaders = [*self._loaders, loader]
         return loader
 
     def report(self, draft: Draft) -> None:
-        used = [loader for loader in self._loaders if loader.usage.passes or loader.usage.batches]
+        used = [loader for loader in self._loaders if loader.is_in_use]
         draft.fields["loaders"] = tuple(loader.facts() for loader in used)
         for loader in used:
             draft.trees += filter(
@@ -103,6 +104,20 @@ class WorkerCollector(Collector):
     def new_epoch(self) -> None:
         for loader in self._loaders:
             loader.new_epoch()
+
+
+def _forerunner(dead: list[LoaderState], dataset: object) -> LoaderState | None:
+    """Which of the dead loaders like it a new one carries on from, as when one is made for each epoch."""
+    found = [loader for loader in dead if loader.dataset() is dataset]
+    found += [loader for loader in dead if not loader.is_in_use] + dead[_MAX_ALIKE - 1 :]
+    return found[0] if found else None
+
+
+def _reference(target: object, fallback: object) -> Callable[[], object]:
+    try:
+        return weakref.ref(target)
+    except TypeError:  # A list, say.
+        return weakref.ref(fallback)
 
 
 @never_compiled

@@ -22,7 +22,7 @@ _serials = count()
 
 
 class Likeness(NamedTuple):
-    """A loader that is made anew, as for each epoch, carries on from a dead one that was like it."""
+    """What a loader shares with one that is made to take its place."""
 
     phase: str
     dataset: str
@@ -45,12 +45,13 @@ class Usage:
 
 
 class LoaderState:
-    def __init__(self, context: Context, name: str, likeness: Likeness, owner: Callable[[], object]) -> None:
+    def __init__(self, context: Context, name: str, likeness: Likeness) -> None:
         self.name = name
         self.likeness = likeness
         self.workers = likeness.settings.workers
-        # A weak reference to something that lives as long as the loader.
-        self.owner = owner
+        # Weak references: to something that lives as long as the loader, and to its dataset.
+        self.owner: Callable[[], object] = lambda: None
+        self.dataset: Callable[[], object] = lambda: None
         self.address = f"{os.getpid()}-{next(_serials)}"
         self.schedule = Schedule(context.options, self.workers)
         self.times = BatchTimes()
@@ -59,6 +60,11 @@ class LoaderState:
         self.notes: set[str] = set()
         self._cores = usable_cores()
         self._log = context.log
+
+    @property
+    def is_in_use(self) -> bool:
+        """In this epoch."""
+        return bool(self.usage.passes or self.usage.batches)
 
     @never_compiled
     def pass_begun(self, ns: int, *, has_new_iterator: bool) -> None:

@@ -20,7 +20,8 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
 
 
 def number(name: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
-    allowed = f"a number above {low} and at most {high}" if above_low else f"a number from {low} to {high}"
+    start = f"above {low:g} and at most" if above_low else f"from {low:g} to"
+    allowed = f"a number {start} {high:g}"
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(complaint(name, value, allowed))
     if not low <= float(value) <= high or (above_low and float(value) == low):

@@ -35,6 +35,8 @@ class Options:
     depth: int | None = None
     min_pct: float = 1.0
     sort_by: str = "total"
+    peak_flops_per_s: float | None = None
+    peak_bytes_per_s: float | None = None
 
     def __post_init__(self) -> None:
         if self.dirpath is not None:
@@ -52,6 +54,8 @@ class Options:
             self.every_n_steps = check.integer("every_n_steps", self.every_n_steps, 1)
         self.warmup_steps = check.integer("warmup_steps", self.warmup_steps, 0)
         _check_period(self.report_every)
+        self.peak_flops_per_s = _rate("peak_flops_per_s", self.peak_flops_per_s)
+        self.peak_bytes_per_s = _rate("peak_bytes_per_s", self.peak_bytes_per_s)
         check.flag("nvtx", self.nvtx)
         self.view = make_view(self.depth, self.min_pct, self.sort_by)
 
@@ -67,6 +71,11 @@ def make_view(depth: int | None, min_pct: float, sort_by: str) -> View:
         min_pct=check.number("min_pct", min_pct, 0, 100),
         sort_by=check.choice("sort_by", sort_by, SORT_KEYS),
     )
+
+
+def _rate(name: str, value: Any) -> float | None:
+    """The lower bound catches a figure that is in TFLOP/s or GB/s."""
+    return None if value is None else check.number(name, value, 1e6, 1e21)
 
 
 def _check_period(value: Any) -> None:

@@ -60,6 +60,8 @@ class profile:
         depth: int | None = None,
         min_pct: float = 1.0,
         sort_by: str = "total",
+        peak_flops_per_s: float | None = None,
+        peak_bytes_per_s: float | None = None,
     ) -> None:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(check.complaint("model", model, "a torch.nn.Module or None"))
@@ -130,14 +132,16 @@ class profile:
             self._run = None
 
     @never_compiled
-    def step(self, samples: int | None = None) -> None:
-        """End one batch and start the next. Give its size as `samples` to get samples per second."""
+    def step(self, samples: int | None = None, tokens: int | None = None) -> None:
+        """End one batch and start the next. Give its size in `samples` or `tokens` to get their rates."""
         if samples is not None and (type(samples) is not int or samples < 0):
             samples = check.integer("samples", samples, 0)
+        if tokens is not None:
+            tokens = check.integer("tokens", tokens, 0)
         if (run := self._run) is None:
             return
         self._has_stepped = True
-        if run.end_batch(samples):
+        if run.end_batch(samples, tokens):
             self.stop()
             raise SystemExit(0)
         run.step("train")

@@ -5,18 +5,31 @@ from typing import Any
 
 from .. import _checks as check
 from .._record.model import MAIN_PHASE, PHASES, TREES, Record, Tree, is_additive
+from .limits import loads
 from .loaders import all_workers
+from .metrics import Metrics
 
 _COUNTERS = ("flops", "cpu_alloc_bytes", "cpu_free_bytes", "cuda_alloc_bytes", "cuda_free_bytes")
 # Columns that only the analysis reads.
-_INTERNAL = ("idle_ns", "syncs", "self_cuda_std_ns")
+_INTERNAL = ("idle_ns", "syncs", "self_cuda_std_ns", "self_operators", "self_arithmetic_ns")
 
 
 def all_rows(record: Record) -> list[dict[str, Any]]:
     """Every row has the same keys: the released ones, then those of any other column in the record."""
-    columns = [shown_columns(tree) for tree in record.trees]
+    columns = [shown_columns(tree) | _against_limits(record, tree) for tree in record.trees]
     absent = dict.fromkeys(name for shown in columns for name in shown)
     return [row for pair in zip(record.trees, columns, strict=True) for row in _rows(*pair, absent)]
+
+
+def _against_limits(record: Record, tree: Tree) -> dict[str, Sequence[Any]]:
+    if "self_limit_ns" not in tree.columns:
+        return {}
+    is_gpu_bound, shares, bounds = Metrics(record).is_gpu_bound, [], []
+    for load, cpu_ns, cuda_ns in zip(loads(tree, own=False), tree.cpu_ns, tree.cuda_ns, strict=True):
+        cpu_ms, cuda_ms = tree.ms(cpu_ns), None if cuda_ns is None else tree.ms(cuda_ns)
+        shares.append(load.limit_pct(cuda_ms if record.device else cpu_ms))
+        bounds.append(load.bound(cpu_ms, cuda_ms, is_gpu_bound=is_gpu_bound))
+    return {"limit_pct": shares, "bound": bounds}
 
 
 def row_identity(tree: Tree, index: int) -> dict[str, Any]:
@@ -62,11 +75,13 @@ def shown_columns(tree: Tree) -> dict[str, Sequence[float | None]]:
     """Columns as users see them: `self_X` gives `X` and `self_X` per step, and `_ns` becomes `_ms`."""
     shown: dict[str, Sequence[float | None]] = {}
     for name, values in tree.columns.items():
+        if name in _INTERNAL:
+            continue
         key, unit = (name[:-2] + "ms", 1e6) if name.endswith("_ns") else (name, 1)
         if is_additive(name):
             for title, amounts in ((key.removeprefix("self_"), tree.totals(name)), (key, values)):
                 shown[title] = [None if amount is None else amount / tree.steps / unit for amount in amounts]
-        elif name not in _INTERNAL:
+        else:
             shown[key] = values if key == name else list(map(ms, values))
     return shown
 

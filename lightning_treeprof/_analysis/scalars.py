@@ -5,6 +5,7 @@ import re
 from .._record.model import STEP_PHASES, Key, Record
 from .analysis import Analysis, analyse
 from .costs import CPU, CUDA
+from .limits import flops_per_s, mfu_pct, tokens_per_s
 from .metrics import samples_per_s
 from .rows import ms
 
@@ -26,11 +27,14 @@ class Scalars:
                 found[f"{phase}/step_ms"] = steps.step_ms
                 found[f"{phase}/step_p95_ms"] = ms(steps.percentiles.get("p95"))
                 found[f"{phase}/samples_per_s"] = samples_per_s(steps)
+                found[f"{phase}/tokens_per_s"] = tokens_per_s(record, steps)
                 # Under Lightning every callback is timed, so a step without any took no time in them.
                 parts = ({} if record.model_has_row else {"callbacks": 0.0}) | analysis.parts(phase)
                 found |= {f"{phase}/{part}_ms": value for part, value in parts.items()}
         busy = analysis.gpu_busy if record.latest is None else None
         found["gpu_busy_pct"] = None if busy is None else 100 * busy
+        found["mfu_pct"] = mfu_pct(record)
+        found["flops_per_s"] = flops_per_s(record)
         found["gpu_peak_mb"] = None if record.peak_bytes is None else record.peak_bytes / 1e6
         for cost in record.spread.costs if record.spread else ():
             if cost.name in ("step", "data", "comm"):

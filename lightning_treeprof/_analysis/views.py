@@ -8,6 +8,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from .._record.model import Row, Tree
+from .limits import Load, loads
 
 
 class Times(Struct, gc=False):
@@ -39,6 +40,7 @@ class Item(Struct):
     cuda: Times | None = None  # None throughout a tree that has no GPU times
     calls: float = 0.0  # per step
     left_bytes: int | None = None
+    load: Load = Load()
     index: int = -1
     is_rest: bool = False  # stands for the siblings that are too small to show
     children: list["Item"] = []
@@ -51,6 +53,7 @@ class Item(Struct):
     def add(self, other: "Item", *, own: bool) -> None:
         """A child adds to the totals only. With `own`, the other is a row that this one stands for."""
         self.cpu.add(other.cpu, own=own)
+        self.load += other.load
         if self.cuda and other.cuda:
             self.cuda.add(other.cuda, own=own)
         if own:
@@ -100,6 +103,7 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
 
     keys: list[tuple[str, ...] | None] = []
     per_step = 1 / tree.steps / 1e6
+    own_loads = loads(tree, own=True)
     for row, cuda_ns, left_bytes in zip(tree.rows, tree.self_cuda_ns, tree.column("left_bytes"), strict=True):
         key = above = keys[row.parent] if row.parent >= 0 else None
         if row.module is not None:
@@ -114,6 +118,7 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
         if key is None:
             continue
         item = items.get(key) or make_item(key, is_root=not (hook_is_root or above or "." in key[0]))
+        item.load += own_loads[len(keys) - 1]
         is_backward = row.direction == "backward"
         _add_own(item.cpu, row.self_ns * per_step, is_backward)
         if item.cuda and cuda_ns is not None:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from .. import _torch_private as torch_private
-from .._events import shortcuts
+from .._events import batches, shortcuts
 from .._events.active import RunLog, active
 from .._events.call_tree import Frame
 from .._events.labels import RECOMPUTATION
@@ -36,7 +36,7 @@ class ModuleCollector(Collector):
 
     def observe(self, step: Step) -> Observer:
         self._catalog.allow_rescan()
-        calls = watching[self.context.log] = ModuleCalls(self.context.log, self._catalog)
+        calls = watching[self.context.log] = ModuleCalls(self.context.log, self._catalog, step)
         _choose_code()
         return calls
 
@@ -51,8 +51,9 @@ class ModuleCollector(Collector):
 
 
 class ModuleCalls(Observer):
-    def __init__(self, log: RunLog, catalog: Catalog) -> None:
+    def __init__(self, log: RunLog, catalog: Catalog, step: Step) -> None:
         self._log = log
+        self._step = step
         self._catalog = catalog
         self._entered: nn.Module | None = None
 
@@ -60,7 +61,7 @@ class ModuleCalls(Observer):
         _stop_watching(self._log)
 
     @torch_private.never_compiled
-    def enter(self, module: nn.Module) -> tuple[Frame, Frame] | None:
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Frame, Frame] | None:
         """Returns the stacks before and in the call, or None if it has no row."""
         log = self._log
         caller = log.top
@@ -72,6 +73,8 @@ class ModuleCalls(Observer):
                 since = log.clock()
                 entry = self._catalog.find(module)
                 log.charge(since)
+            if caller.node.direction is None:
+                batches.note_inputs(self._step, args, kwargs)
             label = entry.label
             # A wrapper, such as DDP, shares its label with the module inside.
             if label is None or (caller.label is label and self._entered not in (None, module)):
@@ -112,7 +115,7 @@ def _wrapped_call_impl(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _STOCK(self, *args, **kwargs)
     if (call := self._compiled_call_impl) is None:
         call = self._call_impl
-    if not watching or (calls := _calls_here()) is None or (frames := calls.enter(self)) is None:
+    if not (watching and (calls := _calls_here()) and (frames := calls.enter(self, args, kwargs))):
         return call(*args, **kwargs)
     try:
         return call(*args, **kwargs)
@@ -135,7 +138,7 @@ def _wrap(original: Function) -> Function:
     @torch_private.passes_through
     def around_another_tools(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         calls = None if is_dynamo_compiling() else _calls_here()
-        frames = calls and calls.enter(self)
+        frames = calls and calls.enter(self, args, kwargs)
         try:
             return original(self, *args, **kwargs)
         finally:

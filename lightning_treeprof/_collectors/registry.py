@@ -19,8 +19,8 @@ COLLECTORS: tuple[type[Collector], ...] = (
     FunctionCollector,
     WorkerCollector,
     MemoryCollector,
-    WorkCollector,
     OpsCollector,
     NvtxCollector,
     GpuCollector,
+    WorkCollector,
 )

@@ -97,7 +97,7 @@ def steps_tree(root: Node, name: str, phase: Phase, epoch: int) -> Tree:
     percentiles = {} if name == "probed" else phase.lengths.percentiles(whole.min_ns, whole.max_ns)
     return Tree(
         name, "steps", stats.steps, exact_rows(root, stats), epoch,
-        host_steps=stats.steps, samples=phase.samples, percentiles=percentiles,
+        host_steps=stats.steps, samples=phase.samples, tokens=phase.tokens, percentiles=percentiles,
     )  # fmt: skip
 
 

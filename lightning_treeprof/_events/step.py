@@ -33,6 +33,10 @@ class Step(Struct, gc=False, eq=False):
     sole: bool = False
     stepped: bool = False  # an optimizer
     samples: int | None = None
+    tokens: int | None = None
+    # What the outermost modules were given, if the step is observed.
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    input_tokens: int | None = None
 
     @property
     def is_probed(self) -> bool:

@@ -18,18 +18,20 @@ class Phase:
         self.stats = Stats()
         self.lengths = Histogram()
         self.samples: int | None = 0
+        self.tokens: int | None = 0
         self.slowest: list[tuple[int, int, Timings]] = []  # length, index, timings
 
     def copy(self) -> "Phase":
         twin = Phase()
         twin.stats, twin.lengths = self.stats.copy(), Histogram(self.lengths)
-        twin.samples, twin.slowest = self.samples, list(self.slowest)
+        twin.samples, twin.tokens, twin.slowest = self.samples, self.tokens, list(self.slowest)
         return twin
 
     def add(self, step: Step, timings: Timings) -> None:
         ns = self.stats.add(timings)
         self.lengths.add(ns)
         self.samples = None if step.samples is None or self.samples is None else self.samples + step.samples
+        self.tokens = None if step.tokens is None or self.tokens is None else self.tokens + step.tokens
         slowest = self.slowest
         if len(slowest) < _SLOW_STEPS_KEPT or ns > slowest[-1][0]:
             slowest.append((ns, step.index, timings))

@@ -7,6 +7,7 @@ from typing import Any
 from .. import _checks as check
 from .._analysis.analysis import analyse
 from .._analysis.flat import flat
+from .._analysis.limits import mfu_pct
 from .._analysis.rows import all_rows
 from .._options import AnyPath
 from .._record import storage
@@ -56,6 +57,11 @@ class Report:
     def overhead_pct(self) -> float | None:
         """What profiling cost, in percent of `wall_s`."""
         return self._record.overhead_pct
+
+    @property
+    def mfu_pct(self) -> float | None:
+        """Model FLOPs utilization: the model's FLOPs a second, in percent of the device's peak rate."""
+        return mfu_pct(self._record)
 
     @property
     def notes(self) -> list[str]:

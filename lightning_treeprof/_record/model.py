@@ -84,6 +84,7 @@ class Tree(Struct, frozen=True, dict=True, omit_defaults=True):
     host_steps: Int = 0
     gpu_steps: Int = 0
     samples: Int | None = None
+    tokens: Int | None = None
     sync_idle_ns: Int = 0
     percentiles: dict[str, Int] = {}
     # What collectors measured, a value for each row. A name says how to read it: see `is_additive`.
@@ -255,6 +256,16 @@ class Loader(Struct, frozen=True, omit_defaults=True):
     source: str | None = None  # the user's line that made it, or else the one that iterates it
 
 
+class Work(Struct, frozen=True, omit_defaults=True):
+    """The main phase's mean step. FLOPs are the model's own, by their operands' type, largest first."""
+
+    flops: dict[str, Float]
+    peak_flops_per_s: dict[str, Float] = {}
+    recomputed_flops: Float = 0.0
+    tokens: Float | None = None
+    holds: bool = True  # False if it is of one step that does not stand for the rest, or of part of one.
+
+
 class RankCost(_Array, frozen=True):
     name: str
     min_ms: Float
@@ -314,6 +325,7 @@ class Record(Head, frozen=True, dict=True, omit_defaults=True):
     loaders: Many[Loader] = ()
     slow_rows: Many[SlowRow] = ()
     call_sites: Many[CallSite] = ()
+    work: Work | None = None
     notes: Many[str] = ()
     view: View = View()
     latest: Tree | None = None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from .._analysis.analysis import Analysis
 from .._analysis.gpu_waits import HOST, LAUNCHES, LOADER
+from .._analysis.limits import flops_per_s, mfu_pct, tokens_per_s
 from .._analysis.metrics import samples_per_s
 from .._record.model import PHASES, WHOLE_STEP, Record, file_and_line
 from .lines import WIDTH, Line, number, plural, printable, quantity, shorten, wrapped
@@ -28,7 +29,7 @@ def header_lines(analysis: Analysis) -> list[Line]:
         lines = [Line(f"{first}     {wall}{overhead}", "bold")]
     else:
         lines = [Line(first + overhead, "bold"), Line(wall)]
-    more = (*_step_line(analysis), *_gpu_lines(analysis))
+    more = (*_step_line(analysis), *_work_line(record), *_gpu_lines(analysis))
     return lines + [Line(shorten(printable(text), WIDTH)) for text in more]
 
 
@@ -41,8 +42,22 @@ def _step_line(analysis: Analysis) -> Iterator[str]:
     parts = [f"step {number(steps.step_ms)} ms" + (f" ({'; '.join(about)})" if about else "")]
     if rate := samples_per_s(steps):
         parts.append(f"{rate:,.0f} samples/s" if rate >= 10 else f"{rate:.2g} samples/s")
+    if rate := tokens_per_s(record, steps):
+        parts.append(f"{rate:,.0f} tokens/s")
     if record.peak_bytes:
         parts.append(f"peak GPU memory {quantity(record.peak_bytes)}")
+    yield "     ".join(parts)
+
+
+def _work_line(record: Record) -> Iterator[str]:
+    if not (work := record.work) or not (rate := flops_per_s(record)):
+        return
+    parts = [f"{quantity(sum(work.flops.values()), 'FLOPs')} a step, {quantity(rate, 'FLOP/s')}"]
+    if (mfu := mfu_pct(record)) is not None:
+        type, peak = next(iter(work.peak_flops_per_s.items()))
+        parts.insert(0, f"MFU {mfu:.{0 if mfu >= 10 else 1}f}% of {quantity(peak, 'FLOP/s')} ({type})")
+    if work.recomputed_flops:
+        parts.append(f"{quantity(work.recomputed_flops, 'FLOPs')} more recomputed")
     yield "     ".join(parts)
 
 

@@ -6,13 +6,15 @@ from typing import Any
 
 from .._analysis.analysis import Analysis
 from .._analysis.flat import costliest_operators
+from .._analysis.metrics import Metrics
 from .._analysis.rows import shown_columns
-from .._analysis.views import call_items, module_items, outermost
+from .._analysis.views import Item, call_items, module_items, outermost
 from .._record.model import Record, Tree, View
 from .lines import ABSENT, Line, count, number, percent, plural, quantity, table
 from .outline import outline
 
 _TITLES = {"val": "Validation", "warmup": "Warm-up", "sanity": "Sanity check"}
+_BOUNDS = {"arithmetic": "math", "memory": "memory", "launching": "launch"}
 
 
 def phase_title(phase: str) -> str:
@@ -42,13 +44,20 @@ def modules_table(record: Record, tree: Tree, view: View, focus: tuple[str, ...]
     noun = "sampled step" if tree.phase == record.phase else f"sampled {tree.phase} step"
     title = f"Modules, {plural(tree.steps, noun)}"
     title += "" if tree.epoch == record.epoch else f" of epoch {tree.epoch}"
-    return list(_modules_table(title, tree, record.model, record.model_has_row, view, focus))
+    is_gpu_bound = Metrics(record).is_gpu_bound
+    return list(_modules_table(title, tree, record.model, record.model_has_row, is_gpu_bound, view, focus))
 
 
 # Short epochs show one earlier tree again and again.
 @lru_cache(maxsize=1)
 def _modules_table(
-    title: str, tree: Tree, model: str | None, model_has_row: bool, view: View, focus: Sequence[str] | None
+    title: str,
+    tree: Tree,
+    model: str | None,
+    model_has_row: bool,
+    is_gpu_bound: bool,
+    view: View,
+    focus: Sequence[str] | None,
 ) -> list[Line]:
     roots = outermost(module_items(tree, model, hook_is_root=not model_has_row), focus)
     on_gpu = bool(tree.gpu_steps)
@@ -56,6 +65,9 @@ def _modules_table(
     whole_ms = sum(root.times.total for root in roots)
     heading = [title, "CUDA" if on_gpu else "total", "%", "forward", "backward", "self"]
     heading += ["CPU"] * on_gpu + ["keeps"] * has_memory + ["calls"]
+    has_limits = "self_limit_ns" in tree.columns
+    has_flops = not has_limits and any(tree.column("self_flops"))
+    heading += ["of its limit"] * has_limits + ["FLOPs"] * has_flops
     body = []
     for item, label, _ in outline(roots, view, whole_ms, compact=True, max_lines=16):
         ms, cells = item.times, [label, *[ABSENT] * 5]
@@ -65,8 +77,17 @@ def _modules_table(
             cells[1:] = number(ms.total), percent(ms.total, whole_ms), number(ms.forward), backward, own
         cells += [number(item.cpu.total)] * on_gpu
         cells += ["" if item.left_bytes is None else quantity(item.left_bytes)] * has_memory
-        body.append(([*cells, count(item.calls)], ""))
+        cells.append(count(item.calls))
+        cells += [_against_limit(item, is_gpu_bound)] * has_limits
+        cells += [quantity(item.load.flops, "") if item.load.flops else ""] * has_flops
+        body.append((cells, ""))
     return table(heading, body)
+
+
+def _against_limit(item: Item, is_gpu_bound: bool) -> str:
+    share = item.load.limit_pct(item.times.total)
+    bound = item.load.bound(item.cpu.total, item.cuda.total if item.cuda else None, is_gpu_bound=is_gpu_bound)
+    return f"{share:.0f}% {_BOUNDS[bound]:6}" if share is not None and bound else ""
 
 
 def ops_table(tree: Tree, view: View, focus: Sequence[str] | None = None) -> list[Line]:

@@ -158,11 +158,11 @@ class Run:
         if (step := self._step) is not None:
             step.stepped = True
 
-    def end_batch(self, samples: int | None = None) -> bool:
+    def end_batch(self, samples: int | None = None, tokens: int | None = None) -> bool:
         """The step's batch is done, so the step counts. Returns whether an `exit_after` window ends here."""
         if (step := self._step) is None:
             return False
-        step.counted, step.sole, step.samples = True, False, samples
+        step.counted, step.sole, step.samples, step.tokens = True, False, samples, tokens
         return bool(self._options.windows) and self._schedule.stops_after(step.loop, step.stepped)
 
     def between(self) -> None:

@@ -34,6 +34,8 @@ class TreeProfilerCallback(Callback):
         depth: int | None = None,
         min_pct: float = 1.0,
         sort_by: str = "total",
+        peak_flops_per_s: float | None = None,
+        peak_bytes_per_s: float | None = None,
     ) -> None:
         self._profiler = TreeProfiler(**options_among(locals()))
         # The own profiler of each Trainer in which ours stands in for it.

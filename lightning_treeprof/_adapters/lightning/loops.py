@@ -31,7 +31,7 @@ class Loops:
         self.trainer = trainer
         self.stage = stage
         self.end = end
-        self.samples: int | None = None  # of the running batch
+        self.size: tuple[int | None, int | None] | None = None  # the running batch's samples and tokens
         self._in_batch = self._in_loop = self._epoch_begun = False
         # The phases whose next fetch waits for workers to start, and says nothing of the steady wait.
         self._starting: set[str] = set()
@@ -101,9 +101,9 @@ class Loops:
             self.run.optimizer_stepped()
 
     def end_batch(self) -> None:
-        samples, self.samples, self._in_batch = self.samples, None, False
+        (samples, tokens), self.size, self._in_batch = self.size or (None, None), None, False
         self._batches += 1
-        if self.run.end_batch(samples):
+        if self.run.end_batch(samples, tokens):
             self.trainer.should_stop = True
 
     def leave_steps(self) -> None:

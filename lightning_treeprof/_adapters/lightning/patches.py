@@ -6,16 +6,15 @@ name, and has a fallback for when that is gone.
 
 import functools
 import sys
-from collections import UserDict
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
+from ..._events import batches
 from ..._events.active import RunLog, active, timed
 from ..._patches import Entry, Function, Patch, Wrapped
-from ..._torch_private import never_compiled, passes_through
+from ..._torch_private import passes_through
 from .names import DATA_WAIT, LOADER_START
 from .waits import wait_patches
 
@@ -70,30 +69,14 @@ def _wrap_transfer(transfer: Function) -> Function:
     @passes_through
     def transfer_and_count(*args: Any, **kwargs: Any) -> Any:
         batch = transfer(*args, **kwargs)
-        if not is_dynamo_compiling() and (loops := _running.get(active.here())) and loops.samples is None:
+        if not is_dynamo_compiling() and (loops := _running.get(active.here())) and loops.size is None:
             try:
-                loops.samples = _batch_size(batch)
+                loops.size = batches.size_of(batch)
             except Exception as error:
                 loops.run.log.faults.report("counting samples", error)
         return batch
 
     return transfer_and_count
-
-
-@never_compiled
-def _batch_size(batch: Any) -> int | None:
-    """The length of the batch's first tensor."""
-    for _ in range(4):
-        if type(batch) in (list, tuple) and batch and isinstance(batch[0], torch.Tensor):
-            batch = batch[0]
-        if isinstance(batch, torch.Tensor):
-            return None if batch.is_nested or not (shape := batch.shape) else shape[0]
-        values = getattr(batch, "data", batch) if isinstance(batch, UserDict) else batch
-        members = list(values.values()) if isinstance(values, dict) else values
-        if not isinstance(members, list | tuple) or not members:
-            return None
-        batch = next((member for member in members[:8] if isinstance(member, torch.Tensor)), members[0])
-    return None
 
 
 def _wrap_loader_start(start: Function) -> Function:

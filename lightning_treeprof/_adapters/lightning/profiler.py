@@ -41,6 +41,8 @@ class TreeProfiler(Profiler):
         depth: The deepest level shown in text reports. Stored reports have every row.
         min_pct: The smallest share of a step, from 0 to 100, shown in text reports.
         sort_by: The order of siblings in text reports: total, self, calls, min, max, mean or first.
+        peak_flops_per_s: The device's peak rate of arithmetic, for MFU. Common NVIDIA GPUs' are known.
+        peak_bytes_per_s: Its memory's peak rate, for each module's share of its limit.
     """
 
     # Of the innermost running Trainer; a hook may run another that shares this profiler.
@@ -63,6 +65,8 @@ class TreeProfiler(Profiler):
         depth: int | None = None,
         min_pct: float = 1.0,
         sort_by: str = "total",
+        peak_flops_per_s: float | None = None,
+        peak_bytes_per_s: float | None = None,
     ) -> None:
         super().__init__(dirpath, filename)  # type: ignore[arg-type]
         self._options = Options(**options_among(locals()))

@@ -1,0 +1,165 @@
+"""Shows a listener each operator of a step, with its arguments and its result."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _torch_private as torch_private
+from ..._events.active import RunLog, active
+from ..._events.call_tree import Frame
+from ..._events.log import Observer
+from ..._patches import Function, Listed, Patch, Wrapped, hold
+from ..._torch_private import dispatch, never_compiled
+from ..._torch_private.dispatch import Operator
+
+# Kernels of torch's whose work is done by other operators, as that of a custom operator may be.
+_MADE_OF_OTHERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
+
+_listeners: list["Listener"] = []
+_operator = cache(Operator)
+
+
+class Call(NamedTuple):
+    operator: Operator
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any
+    # Whether the listener has already heard of operators that this one called.
+    has_inner: bool
+
+
+class _Thread(threading.local):
+    # Dynamo's guards compare dispatch keys, so ours is out while it watches frames. This holds autograd's
+    # sequence number from when it began to.
+    watched_since: int | None = None
+    operators = 0
+
+
+_thread = _Thread()
+
+
+class Listener(Observer):
+    """It hears of the operators that do work: not of views, nor of what one of torch's kernels calls."""
+
+    def __init__(self, log: RunLog) -> None:
+        self.log = log
+        # What the step did that it could not hear.
+        self.was_compiling = self.replayed_graph = self.missed_graph_break = False
+        # What the trips through Python cost, beyond the time that the log has.
+        self.hidden_cost_ns = 0
+        self._undo = ExitStack()
+
+    def hear(self, call: Call) -> None:
+        """It has just run. Keep no tensor."""
+
+    def start(self) -> str | None:
+        """Returns the reason if it cannot."""
+        if not dispatch.is_possible():
+            return "this torch does not show its operators"
+        if dispatch.is_inside_compiled_function():
+            return "steps begin inside a compiled function"
+        _operator.cache_clear()  # A custom operator can be defined anew.
+        dispatch.route_operators(_kernel)
+        _thread.watched_since = None
+        hold(self._undo, Listed(_listeners, self), *_patches())
+        _set_key()
+        return None
+
+    def move(self, frame: Frame) -> None:
+        """Leaving `inference_mode` restores the keys from before it, which may lack ours."""
+        _set_key()
+
+    def end(self) -> None:
+        self._undo.close()
+        _set_key()
+
+
+def _listening_here() -> list[Listener]:
+    log = active.here()
+    return [listener for listener in _listeners if listener.log is log]
+
+
+def _set_key() -> None:
+    """A compilation must not see the key, so it ends the listening for its step."""
+    listeners = _listening_here()
+    for listener in listeners:
+        listener.was_compiling |= listener.log.pauses.is_compiling() or dispatch.dynamo_is_compiling_here()
+    is_wanted = bool(listeners) and not listeners[0].was_compiling
+    dispatch.include(is_wanted and _thread.watched_since is None)
+
+
+@torch_private.passes_through
+def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operator, listeners = _operator(name), _listening_here()
+    if not listeners or listeners[0].log.pauses.is_compiling():
+        _set_key()
+        return operator.call(keys, args, kwargs, hide_inner=True)
+    if dispatch.is_transformed(keys) and not operator.has_numbers(args):
+        return operator.call(keys, args, kwargs, hide_inner=False)
+    is_kernel = name.startswith("aten::") and operator.name not in _MADE_OF_OTHERS
+    before = _thread.operators
+    result = operator.call(keys, args, kwargs, hide_inner=is_kernel)
+    log = listeners[0].log
+    since = log.clock()
+    try:
+        call = Call(operator, args, kwargs, result, _thread.operators != before)
+        with dispatch.hidden(), dispatch.plain_tensors():
+            for listener in listeners:
+                listener.hear(call)
+    except Exception as error:
+        log.fail(error)
+    _thread.operators += 1
+    listeners[0].hidden_cost_ns += log.clock() - since
+    log.charge(since)
+    return result
+
+
+def _wrap_pause(pause: Function) -> Function:
+    @torch_private.passes_through
+    def pause_both(callback: object) -> Any:
+        prior = pause(callback)
+        if callback is None:
+            dispatch.include(False)
+        return prior
+
+    return pause_both
+
+
+def _wrap_switch(switch: Function) -> Function:
+    @torch_private.passes_through
+    def switch_both(callback: object) -> Any:
+        since, now = _thread.watched_since, torch_private.next_sequence_number()
+        _thread.watched_since = None if callback is None else now
+        for listener in _listening_here():
+            listener.missed_graph_break |= since not in (None, now)
+        prior = switch(callback)
+        if callback is None:
+            _set_key()
+        return prior
+
+    return switch_both
+
+
+def _wrap_replay(replay: Function) -> Function:
+    @functools.wraps(replay)
+    @never_compiled
+    def note_and_replay(*args: Any, **kwargs: Any) -> Any:
+        for listener in _listening_here():
+            listener.replayed_graph = True
+        return replay(*args, **kwargs)
+
+    return note_and_replay
+
+
+@cache
+def _patches() -> list[Patch]:
+    return [
+        Wrapped(dispatch.dynamo_frames(), dispatch.DYNAMO_PAUSE, _wrap_pause),
+        Wrapped(dispatch.dynamo_frames(), dispatch.DYNAMO_SWITCH, _wrap_switch),
+        Wrapped(torch.cuda.CUDAGraph, "replay", _wrap_replay),
+    ]

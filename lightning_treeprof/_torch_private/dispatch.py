@@ -1,0 +1,163 @@
+"""Sends one thread's operators through a Python function, by a dispatch key that torch leaves unused.
+
+Nothing else shows their arguments without harm. A dispatch mode changes gradients' bits, torch's profiler
+slows CUDA launches for good, and the execution trace observer crashes on sparse CSR tensors.
+Fallback: `is_possible` is false, and nothing is counted.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from . import _find
+
+_C: Any = torch._C
+_KEY_NAME = "DeferredInit"
+# Views and metadata, which do no work; and values that may not survive a trip through Python.
+_SKIPPED = re.compile(
+    r"^(\w*c10d\w*|_dtensor|profiler|prims?|fsdp|symm_mem)::"
+    r"|^aten::(\w+_like|new_\w+|_?resize\w*|set_\w*|_?lift\w*|_unsafe_view|_lazy_clone|record_stream"
+    r"|(t|transpose|(un)?squeeze|as_strided|detach|_coalesced)_)\b"
+    r"|\b(__torch__|Storage|Stream|Dimname|str\?? \w*name|QScheme|Any|Future|Dict|PyObject)\b"
+    r"|\) -> .*Tensor\([a-z]( -> \*)?\)"
+)
+_DOES_WORK = re.compile(r"\(.*Tensor.*\) -> .*Tensor|Tensor\([a-z]\d*!")
+_NUMBERS = (int, float, bool, complex)
+
+# On its way into or out of a compiled or disabled function, Dynamo calls the first of these before anything
+# else, and then the second: with its callback if it is to watch frames, and otherwise with None.
+DYNAMO_PAUSE, DYNAMO_SWITCH = "set_eval_frame", "_maybe_set_eval_frame"
+
+
+class Argument(NamedTuple):
+    name: str
+    is_written: bool
+    is_read: bool
+
+
+class Operator:
+    """One overload, such as `aten::add.Tensor`."""
+
+    def __init__(self, full_name: str) -> None:
+        self.name, _, overload = full_name.partition(".")
+        namespace, _, base = self.name.partition("::")
+        self.packet = getattr(getattr(torch.ops, namespace), base)
+        self._overload = getattr(self.packet, overload or "default")
+        schema = self._overload._schema.arguments
+        self.arguments = [
+            Argument(a.name, bool(a.alias_info and a.alias_info.is_write), not a.is_out) for a in schema
+        ]
+        self._tensors = [place for place, a in enumerate(schema) if str(a.type) == "Tensor"]
+
+    def has_numbers(self, args: Sequence[Any]) -> bool:
+        """Whether a number stands for a tensor, as in `x + 1`."""
+        return any(place < len(args) and type(args[place]) in _NUMBERS for place in self._tensors)
+
+    def call(self, keys: Any, args: Sequence[Any], kwargs: dict[str, Any], *, hide_inner: bool) -> Any:
+        """Go on from our key. With `hide_inner`, the operators that this one calls do not come to us."""
+        if self.has_numbers(args):  # Only a fresh call turns them back into tensors.
+            with hidden(), _C.DisableTorchFunction():
+                return self._overload(*args, **kwargs)
+        if not hide_inner:
+            return self._overload.redispatch(keys - _keys().ours, *args, **kwargs)
+        with hidden():
+            return self._overload.redispatch(keys - _keys().ours, *args, **kwargs)
+
+
+class _Keys(NamedTuple):
+    key: Any
+    ours: Any
+    transforms: int
+
+
+@cache
+def _keys() -> _Keys:
+    key, after = _C._dispatch_key_parse(_KEY_NAME), _C._dispatch_keyset_full_after
+    between = after(key).raw_repr() & ~after(_C._dispatch_key_parse("Tracer")).raw_repr()
+    return _Keys(key, _C.DispatchKeySet(key), between)
+
+
+@cache
+def _libraries() -> dict[str, Any]:
+    """Never freed: a context such as `inference_mode` can put our key back after we have taken it out."""
+    is_known = _find(dynamo_frames(), DYNAMO_PAUSE) and _find(dynamo_frames(), DYNAMO_SWITCH)
+    if _C._dispatch_has_backend_fallback(_keys().key) or not is_known:
+        return {}
+    everything = _C._dispatch_library("IMPL", "_", "")
+    everything.fallback(_KEY_NAME, torch.library.fallthrough_kernel, False)
+    return {"_": everything}
+
+
+_examined: set[str] = set()
+
+
+def dynamo_frames() -> Any:
+    return sys.modules.get("torch._dynamo.eval_frame")
+
+
+def is_possible() -> bool:
+    try:
+        return bool(_libraries())
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+
+
+def route_operators(kernel: Callable[..., Any]) -> None:
+    """From now on, where our key is included, an operator calls `kernel(name, keys, *args, **kwargs)`."""
+    libraries, names = _libraries(), set(_C._dispatch_get_all_op_names())
+    # One that is made of others comes to us as those.
+    composite = _C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+    for name in names.difference(_examined, composite):
+        _examined.add(name)
+        base, _, overload = name.partition(".")
+        try:
+            schema = str(_C._dispatch_find_schema_or_throw(base, overload).schema())
+        except RuntimeError:  # It has kernels, but no definition yet.
+            _examined.discard(name)
+            continue
+        if _DOES_WORK.search(schema) and not _SKIPPED.search(schema):
+            if (namespace := name.partition("::")[0]) not in libraries:
+                libraries[namespace] = _C._dispatch_library("IMPL", namespace, "")
+            libraries[namespace].impl(name, _KEY_NAME, partial(kernel, name), True)
+
+
+def include(on: bool) -> None:
+    """For this thread, and for the backward passes that it starts."""
+    _C._dispatch_tls_set_dispatch_key_included(_keys().key, on)
+
+
+def hidden() -> Any:
+    """A context in which no operator comes to us."""
+    return _C._ExcludeDispatchKeyGuard(_keys().ours)
+
+
+def plain_tensors() -> Any:
+    """A context in which reading a tensor's shape runs none of the user's code."""
+    return _C.DisableTorchFunction()
+
+
+def is_transformed(keys: Any) -> bool:
+    """Whether autocast or `torch.func` has yet to turn the call into the one that really runs."""
+    return bool(keys.raw_repr() & _keys().transforms)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor. Fallback: the whole."""
+    return tensor if type(tensor) is torch.Tensor else getattr(tensor, "_local_tensor", tensor)
+
+
+def dynamo_is_compiling_here() -> bool:
+    """True a little sooner than its callbacks say so."""
+    is_owned = _find(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock._is_owned", bool)
+    return bool(is_owned())
+
+
+def is_inside_compiled_function() -> bool:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals is not vars(dynamo_frames()):
+        frame = frame.f_back
+    return frame is not None

@@ -15,11 +15,11 @@ from . import kernels, workloads
 _PERIOD = 8
 
 
-def _sampled_rows(report: tp.Report) -> list[dict[str, Any]]:
+def sampled_rows(report: tp.Report) -> list[dict[str, Any]]:
     return [row for row in report.rows() if (row["phase"], row["tree"]) == ("train", "sampled")]
 
 
-def _sample_cost_ms(job: workloads.Job) -> dict[str, float]:
+def sample_cost_ms(job: workloads.Job) -> dict[str, float]:
     """With the GPU drained around every step, so that a step's cost cannot move to its neighbours."""
     import lightning as L
 
@@ -81,11 +81,11 @@ def measure(name: str) -> dict[str, Any]:
     job.synchronizes = True
     with_item = workloads.fit(job, 40, profiler=tp.TreeProfiler()).reports[0]
     job.synchronizes = False
-    cost = _sample_cost_ms(job)
+    cost = sample_cost_ms(job)
     # Last, since torch's profiler slows the steps that follow it.
     kernel_ms, truth, counts = kernels.reference(job)
     measured: Counter = Counter()
-    for row in _sampled_rows(default):
+    for row in sampled_rows(default):
         if row["calls"] and row["module"]:
             measured[row["module"], row["direction"]] += row["cuda_ms"] or 0
     rows = [(*key, truth[key], measured[key], counts[key]) for key in truth if truth[key] > 0.005 * kernel_ms]
@@ -101,8 +101,8 @@ def measure(name: str) -> dict[str, Any]:
         "leaf_max_error_us": per_row_us[-1],
         "max_error_us": max(1000 * abs(ours - true) for *_, true, ours, _ in rows),
         "kernel_ms": kernel_ms,
-        "busy_ms": _sampled_rows(default)[0]["cuda_ms"],
-        "busy_ms_with_item": _sampled_rows(with_item)[0]["cuda_ms"],
+        "busy_ms": sampled_rows(default)[0]["cuda_ms"],
+        "busy_ms_with_item": sampled_rows(with_item)[0]["cuda_ms"],
         "sample_cost_ms": cost,
         "operators": _operators(job),
         "details": {

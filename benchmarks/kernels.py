@@ -4,22 +4,21 @@ from collections import Counter
 from typing import Any
 
 import lightning as L
-import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import profile, record_function, supported_activities
 
 from . import workloads
 
 _SCOPE = "module "
 
 
-class _Window(L.Callback):
+class Window(L.Callback):
     def __init__(self, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
-        self.profile = profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA])
+        self.profile = profile(activities=supported_activities())
 
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, job: workloads.Job, *_: Any) -> None:
         if trainer.global_step in (self.start, self.stop):
-            torch.cuda.synchronize()
+            workloads.now(job)
             self.profile.start() if trainer.global_step == self.start else self.profile.stop()
 
 
@@ -33,7 +32,7 @@ def reference(job: workloads.Job, steps: int = 4) -> tuple[float, dict[tuple[str
             ),
             module.register_forward_hook(lambda *_: scopes.pop().__exit__(None, None, None)),
         ]
-    window = _Window(3, 3 + steps)
+    window = Window(3, 3 + steps)
     workloads.fit(job, 4 + steps, callbacks=[window])
     for handle in handles:
         handle.remove()

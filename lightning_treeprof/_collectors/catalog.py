@@ -5,13 +5,15 @@ import dataclasses
 import inspect
 import weakref
 from functools import partial
+from types import FrameType
 from typing import NamedTuple
 
 from torch import nn
 
 from .. import _torch_private as torch_private
 from .._events.labels import Label
-from .._torch_private import authors_class, call_style
+from .._torch_private import authors_class, call_style, inductor
+from .functions.stacks import is_users, outwards
 
 # Outermost modules of one class that get a row each, where no model is given.
 MAX_NAMESAKES = 32
@@ -25,6 +27,12 @@ def source_of(cls: type, method: str) -> str | None:
             code = inspect.getattr_static(cls, "__init__").__code__
         return f"{code.co_filename}:{code.co_firstlineno}"
     return None
+
+
+def users_line(frame: FrameType | None) -> str | None:
+    """The file and line of the innermost of the user's own frames."""
+    own = next((outer for outer in outwards(frame) if is_users(outer.f_code.co_filename)), None)
+    return own and f"{own.f_code.co_filename}:{own.f_lineno}"
 
 
 def unwrap(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
@@ -75,7 +83,7 @@ class Catalog:
                 return self._entries.get(id(module)) or Entry(weakref.ref(module), None, None)
             self._stale = False
             self._scan(model, "", self.model_name or "")
-        elif id(unwrap(module)[0]) not in self._entries:
+        elif id(unwrap(module)[0]) not in self._entries and not inductor.is_made_by_compiler(module):
             self._adopt(module)
         if self.known(module) is None:
             # A wrapper from outside the model, such as torch.compile's or DDP's, or a module just compiled.
@@ -123,15 +131,14 @@ class Catalog:
                 continue
             compiled = any(map(torch_private.is_compiled, layers))
             label = None
-            if outer is not root or self._model_has_row or compiled:
+            if outer is not root or self._model_has_row:
                 label = self._label(module, path, path or name, compiled)
                 label.parents = [(holder, name)]
             seen[id(module)] = label
             for layer in layers:
                 self._remember(layer, label)
-            holder = label if outer is not root or self._model_has_row else None
             for child_name, child in reversed(torch_private.children(module).items()):
-                stack.append((child, holder, child_name, f"{path}.{child_name}" if path else child_name))
+                stack.append((child, label, child_name, f"{path}.{child_name}" if path else child_name))
 
     def _label(self, module: nn.Module, path: str, name: str, compiled: bool) -> Label:
         cls = authors_class(module)
@@ -140,5 +147,9 @@ class Catalog:
         if key not in self._labels:
             if cls not in self._sources:
                 self._sources[cls] = source_of(cls, "forward")
-            self._labels[key] = Label(name, "module", path, key[1], self._sources[cls], compiled=compiled)
+            source = self._sources[cls]
+            self._labels[key] = Label(
+                name, "module", path, key[1], source, compiled=compiled,
+                class_source=source, awaits_caller=source is None or not is_users(source.rpartition(":")[0]),
+            )  # fmt: skip
         return self._labels[key]

@@ -4,6 +4,7 @@ Forward hooks would break compiled graphs, turn off fused paths and travel with 
 `nn.Module.__call__` is replaced, once for the whole run: assigning to it takes milliseconds.
 """
 
+import sys
 from threading import get_ident
 from types import FunctionType
 from typing import Any
@@ -15,12 +16,12 @@ from .. import _torch_private as torch_private
 from .._events import batches, shortcuts
 from .._events.active import RunLog, active
 from .._events.call_tree import Frame
-from .._events.labels import RECOMPUTATION
+from .._events.labels import RECOMPUTATION, Label
 from .._events.log import Observer
 from .._events.step import Step
 from .._patches import Entry, Function, Wrapped, hold
 from .base import Collector, Context, Draft
-from .catalog import Catalog
+from .catalog import Catalog, users_line
 
 # The runs that are in an observed step.
 watching: dict[RunLog | None, "ModuleCalls"] = {}
@@ -42,12 +43,6 @@ class ModuleCollector(Collector):
 
     def report(self, draft: Draft) -> None:
         draft.fields["model"] = self._catalog.model_name
-        for tree in draft.sampled:
-            if tree.phase != "warmup" and any(row.compiled and row.kind == "hook" for row in tree.rows):
-                draft.notes.append(
-                    f"The {tree.phase} step is compiled as a whole; only an ops window shows inside it."
-                )
-                break
 
 
 class ModuleCalls(Observer):
@@ -60,13 +55,22 @@ class ModuleCalls(Observer):
     def end(self) -> None:
         _stop_watching(self._log)
 
+    def label_of(self, module: nn.Module) -> Label | None:
+        return (self._catalog.known(module) or self._catalog.find(module)).label
+
+    def forward_base(self) -> Frame:
+        """The stack on which a forward call begins now. Inside a backward pass, it is a recomputation."""
+        top = self._log.top
+        if top.backward and not top.node.recomputing and torch_private.in_backward():
+            return self._log.tree.call(top, RECOMPUTATION)
+        return top
+
     @torch_private.never_compiled
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Frame, Frame] | None:
         """Returns the stacks before and in the call, or None if it has no row."""
         log = self._log
         caller = log.top
-        # What a compiled block calls eagerly depends on its graph breaks, so the block stays one leaf.
-        if caller.in_compiled or not log.observers or not active.enabled:
+        if not log.observers or not active.enabled:
             return None
         try:
             if (entry := self._catalog.known(module)) is None:
@@ -79,8 +83,12 @@ class ModuleCalls(Observer):
             # A wrapper, such as DDP, shares its label with the module inside.
             if label is None or (caller.label is label and self._entered not in (None, module)):
                 return None
-            if caller.backward and not caller.node.recomputing and torch_private.in_backward():
-                log.open(RECOMPUTATION)
+            if label.awaits_caller:
+                since = log.clock()
+                label.note_caller(users_line(sys._getframe()))
+                log.charge(since)
+            if caller.backward and (base := self.forward_base()) is not caller:
+                log.move(base)
             self._entered = module
             log.open(label)
         except Exception as error:

@@ -1,5 +1,7 @@
 """Which rows and which call stacks exist. They are made on first use, and hold no times."""
 
+import dataclasses
+
 from .._record.model import MAX_DEPTH
 from .labels import BACKWARD_PASS, OVERFLOW, RECOMPUTATION, ROOT, Label
 
@@ -57,8 +59,8 @@ class Frame:
     """A call stack, named after its innermost call. Equal stacks share one frame, so it can be logged."""
 
     __slots__ = (
-        "label", "key", "node", "parent", "depth", "children", "mirrors", "counted", "interrupts",
-        "backward", "in_hook", "in_compiled",
+        "label", "key", "node", "parent", "depth", "children", "mirrors", "counted", "is_whole",
+        "interrupts", "backward", "in_hook", "in_compiled",
     )  # fmt: skip
 
     def __init__(self, label: Label, node: Node, parent: "Frame | None", *, counted: bool = True) -> None:
@@ -70,6 +72,8 @@ class Frame:
         self.children: dict[str, Frame] = {}
         self.mirrors: dict[Frame, Frame] = {}
         self.counted = counted
+        # Whether the call ends when the frame does, so that it can be the shortest or longest.
+        self.is_whole = counted
         # How many of the calls around it are not its ancestors in the tree, and so stand still meanwhile.
         self.interrupts = 0
         outer = self.parent
@@ -129,6 +133,8 @@ class CallTree:
             parent = self.child(parent, label.group)
         role = RECOMPUTE if label.kind == "module" and parent.recomputing else CALL
         frame = Frame(label, self._place(parent, label, role), caller)
+        if caller.in_compiled and caller.node.role == role:
+            self.mark_compiled(frame.node, parent)
         # Names past the cap may never end, so their frames are not kept.
         if frame.node.label is not OVERFLOW and frame.depth <= MAX_DEPTH:
             caller.children[label.key] = frame
@@ -146,12 +152,35 @@ class CallTree:
         frame = base.mirrors[forward]
         for forward in reversed(missing):
             if forward.counted and forward.label.kind in ("module", "region"):
-                # A pass inside another, from reentrant checkpointing, hangs under the outermost one.
-                parent = (base.backward if frame is base else None) or frame.node
-                frame = Frame(forward.label, self._place(parent, forward.label, BACKWARD), frame)
-                frame.key = BACKWARD
+                frame = self._undo(frame, forward.label, is_base=frame is base)
+                if forward.node.label.compiled:
+                    self.mark_compiled(frame.node, frame.parent.node if forward.parent.in_compiled else None)
             if forward.node.label is not OVERFLOW:
                 base.mirrors[forward] = frame
+        return frame
+
+    def inline(self, caller: Frame, label: Label, *, undoes: bool, counted: bool) -> Frame:
+        """A new frame for a stretch of a module's work inside a compiled graph."""
+        if undoes:
+            frame = self._undo(caller, label, is_base=caller.key != BACKWARD)
+        else:
+            frame = Frame(label, self.call(caller, label).node, caller)
+        frame.counted = frame.is_whole = counted
+        self.mark_compiled(frame.node, caller.node)
+        return frame
+
+    def mark_compiled(self, node: Node, outer: Node | None = None) -> None:
+        """Marks a module's row, and those of its containers below `outer`."""
+        while node is not outer and node.label.kind == "module" and node.parent:
+            if not node.label.compiled:
+                node.label = dataclasses.replace(node.label, compiled=True)
+            node, outer = node.parent, outer or node.parent
+
+    def _undo(self, caller: Frame, label: Label, *, is_base: bool) -> Frame:
+        # A pass inside another, from reentrant checkpointing, hangs under the outermost one.
+        parent = (caller.backward if is_base else None) or caller.node
+        frame = Frame(label, self._place(parent, label, BACKWARD), caller)
+        frame.key = BACKWARD
         return frame
 
     def _place(self, parent: Node, label: Label, role: str) -> Node:
@@ -194,13 +223,15 @@ class CallTree:
 
 
 def _route(scope: Label | None, label: Label) -> list[tuple[Label, str]]:
+    # A module has a second label where it is called through torch.compile.
+    path = scope.module if scope else None
     for holder, name in label.parents:
         route = [(label, name)]
-        while holder is not None and holder is not scope:
+        while holder is not None and holder.module != path:
             above, holder_name = holder.parents[0]
             route.append((holder, holder_name))
             holder = above
-        if holder is scope:
+        if holder is not None or scope is None:
             return route[::-1]
     return [(label, label.name)]
 

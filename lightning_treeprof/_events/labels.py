@@ -27,6 +27,9 @@ class Label:
     parents: list[tuple["Label | None", str]] = field(default_factory=list)
     # Labels with one key are the same to the event log: either closes the other.
     key: str = ""
+    # Of a module: its `forward`. Where that is a library's, `source` becomes the user's line that calls it.
+    class_source: str | None = None
+    awaits_caller: bool = False
 
     def __post_init__(self) -> None:
         if self.kind == "module":
@@ -35,6 +38,9 @@ class Label:
         if len(self.name) > MAX_NAME_LENGTH:
             self.name = self.name[: MAX_NAME_LENGTH - 3] + "..."
         self.key = f"{self.kind}:{self.name}"
+
+    def note_caller(self, line: str | None) -> None:
+        self.source, self.awaits_caller = line or self.source, False
 
 
 ROOT = Label("step", "root")

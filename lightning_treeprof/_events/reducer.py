@@ -90,7 +90,7 @@ class Reducer:
                     shared = token if token is frame.parent else token.shared_with(frame)
                 while frame is not shared:
                     ns = last - excluded - starts.pop()
-                    if frame.counted:
+                    if frame.is_whole:
                         ended = timings.get(frame.node) or timing_of(timings, frame.node)
                         if ns < ended.min_ns:
                             ended.min_ns = ns

@@ -1,0 +1,1 @@
+"""Module rows inside code that torch.compile has made, on observed steps."""

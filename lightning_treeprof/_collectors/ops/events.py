@@ -11,6 +11,7 @@ from ..._events.call_tree import Node
 from ..._events.step import Step
 from ..._progress import progress
 from ..._torch_private import is_python_call
+from ..._torch_private.inductor import GRAPH_SCOPE
 from ..._windows import Ops
 
 MARK = "treeprof mark "
@@ -150,7 +151,7 @@ def _mark_of(call: Call, marks: list[Mark], times: list[int]) -> Mark | None:
         if call.name.startswith("autograd::engine::") and inside.thread == call.thread:
             # The hook that marks a node's owner runs inside the engine's span for that node.
             mark = inside if inside.node else mark
-        elif call.is_scope:
+        elif call.is_scope or GRAPH_SCOPE.search(call.name):
             # Such as `Optimizer.step` around its closure: the tree has better rows for what it holds.
             return None
     return mark if mark and mark.node else None

@@ -1,0 +1,120 @@
+"""Follows the compiled graphs that run in one observed step."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
+from types import FrameType, FunctionType
+from typing import Any
+
+from ... import _torch_private as torch_private
+from ..._events.active import RunLog, active
+from ..._events.call_tree import Frame
+from ..._events.log import Observer
+from ..._patches import Entry, Function, Patch, Wrapped, hold
+from ..._torch_private import inductor, never_compiled
+from .. import modules
+from . import twin
+from .graphs import Binding, Graphs
+
+_CUDA_GRAPH = "Code that runs as a CUDA graph is timed as a whole, since a replay shows no modules."
+_UNREADABLE = "A compiled graph is timed as a whole, since its generated code could not be traced to modules."
+
+_observers: dict[RunLog | None, "GraphCalls"] = {}
+
+
+class GraphCalls(Observer):
+    def __init__(
+        self, log: RunLog, graphs: Graphs, notes: dict[str, None], undo: ExitStack, *, is_inspected: bool
+    ) -> None:
+        self._log = log
+        self._is_inspected = is_inspected
+        self._graphs = graphs
+        self._notes = notes
+        self._undo = undo
+        self._swapped: set[FunctionType] = set()
+        # By the number of the autograd node that will undo each, and the module that it ran in.
+        self._ran: dict[tuple[int | None, str | None], Binding] = {}
+        hold(undo, Entry(_observers, log, self), _patch())
+
+    def end(self) -> None:
+        self._undo.close()
+
+    def run(self, call: Function, compiled: object, inputs: Sequence[Any]) -> Any:
+        log, top = self._log, self._log.top
+        binding = marks = None
+        try:
+            since = log.pause_observers()
+            base = top
+            with log.faults.guard("finding the modules in compiled code"):
+                if found := self._prepare(compiled, inputs, sys._getframe(1)):
+                    binding, base, marks = found
+            log.resume_observers(since)
+            if base is not top:
+                log.move(base)
+        except Exception as error:
+            log.fail(error)
+        try:
+            outputs = _with_marks(marks, call, compiled, inputs)
+        finally:
+            if log.top is not top and log.top.is_within(top):
+                twin.move(log, [top])
+        if binding:
+            binding.traced.note_outputs(outputs)
+        return outputs
+
+    def _prepare(
+        self, compiled: object, inputs: Sequence[Any], frame: FrameType
+    ) -> tuple[Binding, Frame, twin.Marks] | None:
+        """Puts the twin in. Also returns the stack on which the graph begins."""
+        top = self._log.top
+        self._graphs.note_reached(top.node)
+        if inductor.is_cuda_graph(compiled):
+            self._notes[_CUDA_GRAPH] = None
+            return None
+        if (code := inductor.wrapper_of(compiled)) is None:
+            self._notes[_UNREADABLE] = None
+            return None
+        place = top.node.scope.module if top.node.scope else None
+        if inductor.is_backward(compiled):
+            binding = self._ran.get((inductor.running_sequence_number(), place)) if top.backward else None
+            graph = binding.traced.backward(code, inputs) if binding else None
+        else:
+            calls, caller = modules.watching[self._log], inductor.caller_of(frame)
+            if (binding := caller and self._graphs.bind(code, caller, inputs, calls.label_of)) is None:
+                self._notes[_UNREADABLE] = None
+                return None
+            # A graph that needs no gradient makes no node, so the number is then an earlier one's.
+            self._ran.setdefault((torch_private.next_sequence_number() - 1, place), binding)
+            graph, top = binding.traced.forward, calls.forward_base() if binding.labels else top
+        if binding is None or graph is None:
+            return None
+        if code.function not in self._swapped:
+            self._swapped.add(code.function)
+            hold(self._undo, twin.swap(code.function, graph.twin))
+        moves = self._graphs.route(binding, graph, top).moves
+        return binding, top, twin.Marks(self._log, moves, self._is_inspected)
+
+
+def _wrap(call: Function) -> Function:
+    @never_compiled
+    def __call__(self: object, inputs: Sequence[Any]) -> Any:
+        log = active.here()
+        if log is None or not log.observers or not active.enabled or log not in _observers:
+            return _with_marks(None, call, self, inputs)
+        return _observers[log].run(call, self, inputs)
+
+    return __call__
+
+
+def _with_marks(marks: twin.Marks | None, call: Function, compiled: object, inputs: Sequence[Any]) -> Any:
+    outer, twin.running.marks = twin.running.marks, marks
+    try:
+        return call(compiled, inputs)
+    finally:
+        twin.running.marks = outer
+
+
+@cache
+def _patch() -> Patch:
+    return Wrapped(inductor.graph_class(), "__call__", _wrap)

@@ -74,6 +74,10 @@ class Collector:
     def __init__(self, context: Context) -> None:
         self.context = context
 
+    @classmethod
+    def prepare(cls) -> None:
+        """Work that a process needs once, as it does an import. It comes before a run's clock starts."""
+
     def wants_probe(self) -> bool:
         """Whether the coming sample needs a second step, which is kept out of the host's times."""
         return False

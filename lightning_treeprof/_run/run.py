@@ -39,6 +39,8 @@ class Run:
         # Dynamo notes the original `Module.__call__` when imported, so it must come before the patch.
         torch_private.load_dynamo()
         overhead.cost_of_a_call()
+        for collector in COLLECTORS:
+            collector.prepare()
         self.running = True
         self.rank = job.ranks.rank
         self.workers: int | None = None  # of the main phase's loader

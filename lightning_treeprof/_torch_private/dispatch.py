@@ -109,9 +109,11 @@ def is_possible() -> bool:
 def route_operators(kernel: Callable[..., Any]) -> None:
     """From now on, where our key is included, an operator calls `kernel(name, keys, *args, **kwargs)`."""
     libraries, names = _libraries(), set(_C._dispatch_get_all_op_names())
+    if names <= _examined:
+        return
     # One that is made of others comes to us as those.
-    composite = _C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
-    for name in names.difference(_examined, composite):
+    _examined.update(_C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd"))
+    for name in names - _examined:
         _examined.add(name)
         base, _, overload = name.partition(".")
         try:

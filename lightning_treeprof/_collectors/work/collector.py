@@ -10,7 +10,7 @@ from ..._events.stats import Timings
 from ..._events.step import Mode, Step
 from ..._record.model import Work
 from ..base import Collector, Context, Draft, Need
-from . import columns
+from . import columns, operators
 from .count import MAX_OPERATORS, Count, Counting
 from .estimate import Estimate, Series, Shape
 from .peaks import Peaks, peaks_of
@@ -30,6 +30,10 @@ class WorkCollector(Collector):
         self._peaks = Peaks({}, None, None)
         # Why no step of this run can be counted.
         self._obstacle: str | None = None
+
+    @classmethod
+    def prepare(cls) -> None:
+        operators.prepare()
 
     def observe(self, step: Step) -> Observer | None:
         self._counting = None

@@ -64,7 +64,7 @@ class Listener(Observer):
         if dispatch.is_inside_compiled_function():
             return "steps begin inside a compiled function"
         _operator.cache_clear()  # A custom operator can be defined anew.
-        dispatch.route_operators(_kernel)
+        prepare()
         _thread.watched_since = None
         hold(self._undo, Listed(_listeners, self), *_patches())
         _set_key()
@@ -77,6 +77,12 @@ class Listener(Observer):
     def end(self) -> None:
         self._undo.close()
         _set_key()
+
+
+def prepare() -> None:
+    """The first time, this takes some hundredths of a second. Later it adds only new operators."""
+    if dispatch.is_possible():
+        dispatch.route_operators(_kernel)
 
 
 def _listening_here() -> list[Listener]:

@@ -135,7 +135,7 @@ class Introspective(Images):
 
 def is_patched():
     fetchers = torch.utils.data._utils.fetch
-    methods = Compose.__call__, nn.Module.__call__, fetchers._MapDatasetFetcher.fetch
+    methods = Compose.__call__, nn.Module.__call__, nn.Module._call_impl, fetchers._MapDatasetFetcher.fetch
     return any("treeprof" in method.__code__.co_filename for method in methods) or bool(sys.getprofile())
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from torch import nn
 from torch.utils.data import _utils, dataloader
 
 from . import _find, never_compiled
@@ -17,6 +18,8 @@ FETCHES = [
 ]
 # An iterator's method that hands one batch to a worker, as the pair of its number and its indices.
 HAND_OUT = "_try_put_index"
+# Every module's call passes here. Replacing `__call__`, the fallback, takes a millisecond to reach subclasses.
+MODULE_CALL = "_call_impl" if "_call_impl" in vars(nn.Module) else "__call__"
 
 _CLASSES = [
     ("torch.utils.data.dataloader", "DataLoader", "_MultiProcessingDataLoaderIter"),

@@ -20,6 +20,7 @@ from ..._events.active import RunLog
 from ..._events.call_tree import Frame, unique_name
 from ..._events.labels import Label
 from ..._patches import Entry, Function, Patch, Wrapped, hold
+from ..._torch_private import dataloader
 from ..functions.stacks import is_users
 from . import search
 from .origins import users_line
@@ -156,7 +157,7 @@ _Call = tuple[Frame, object, Iterable[Patch]]
 
 @functools.lru_cache(maxsize=_MAX_KNOWN)
 def _call_patch(cls: type) -> Patch:
-    return Wrapped(cls, "__call__", _wrap)
+    return Wrapped(cls, dataloader.MODULE_CALL if cls is nn.Module else "__call__", _wrap)
 
 
 def _wrap(original: Function) -> Function:

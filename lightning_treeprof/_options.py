@@ -11,7 +11,7 @@ from . import _checks as check
 from ._record.model import View
 from ._windows import Capture, Ops, Window, refuse_overlaps
 
-SORT_KEYS = ("total", "self", "calls", "min", "max", "mean", "first")
+SORT_KEYS = ("total", "self", "calls", "min", "max", "mean", "first", "memory")
 TEN_MINUTES = timedelta(minutes=10)
 
 AnyPath = str | os.PathLike[str]

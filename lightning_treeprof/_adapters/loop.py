@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from .. import _checks as check
 from .._collectors.gpu import devices
@@ -99,14 +101,15 @@ class profile:
         faults = Faults()
         try:
             with faults.guard("starting to profile"):
-                self._run = run = Run(self._options, self._describe_job(faults), faults)
-                time_optimizers(run)
+                optimizers: WeakSet[Optimizer] = WeakSet()
+                self._run = run = Run(self._options, self._describe_job(faults, optimizers), faults)
+                time_optimizers(run, optimizers)
                 run.step("train", sole=True)
         except BaseException:  # A signal's. No block has been entered, so none will end the run.
             self._stop(complete=False)
             raise
 
-    def _describe_job(self, faults: Faults) -> Job:
+    def _describe_job(self, faults: Faults, optimizers: Iterable[Optimizer]) -> Job:
         dirpath = self._options.dirpath
         lacks_cuda = self._use_cuda and not torch.cuda.is_available()
         return Job(
@@ -119,6 +122,7 @@ class profile:
             outputs=Outputs(None if dirpath is None else os.fspath(dirpath)),
             notes=[_NO_CUDA] if lacks_cuda else [],
             handles_sigterm=False,
+            optimizers=lambda: list(optimizers),
         )
 
     def stop(self) -> None:

@@ -4,11 +4,14 @@ Every optimizer steps inside a `record_function`. Step hooks would recompile a c
 """
 
 import functools
+import sys
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
 
 from .._events.active import RunLog, active, mark
 from .._events.labels import OPTIMIZER
@@ -17,7 +20,7 @@ from .._patches import Entry, Function, Wrapped
 from .._run.run import Run
 from .._torch_private import OPTIMIZER_SCOPE, never_compiled
 
-_runs: dict[RunLog | None, Run] = {}
+_runs: dict[RunLog | None, tuple[Run, "WeakSet[Optimizer]"]] = {}
 
 
 def _wrap(method: Function, *, opens: bool) -> Function:
@@ -26,7 +29,11 @@ def _wrap(method: Function, *, opens: bool) -> Function:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
         is_optimizer = not is_dynamo_compiling() and str(self.name).startswith(OPTIMIZER_SCOPE)
-        if is_optimizer and (run := _runs.get(active.here())):
+        if is_optimizer and (found := _runs.get(active.here())):
+            run, optimizers = found
+            # The caller is torch's wrapper around `step`.
+            if opens and isinstance(optimizer := sys._getframe(1).f_locals.get("self"), Optimizer):
+                optimizers.add(optimizer)
             run.optimizer_stepped()
             mark(EventLog.open if opens else EventLog.close, OPTIMIZER)
         return result
@@ -39,5 +46,6 @@ _ENTER = Wrapped(_SCOPE, "__enter__", partial(_wrap, opens=True))
 _EXIT = Wrapped(_SCOPE, "__exit__", partial(_wrap, opens=False))
 
 
-def time_optimizers(run: Run) -> None:
-    run.hold(_ENTER, _EXIT, Entry(_runs, run.log, run))
+def time_optimizers(run: Run, optimizers: "WeakSet[Optimizer]") -> None:
+    """Each that steps is added to `optimizers`."""
+    run.hold(_ENTER, _EXIT, Entry(_runs, run.log, (run, optimizers)))

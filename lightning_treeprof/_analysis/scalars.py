@@ -6,6 +6,7 @@ from .._record.model import STEP_PHASES, Key, Record
 from .analysis import Analysis, analyse
 from .costs import CPU, CUDA
 from .limits import flops_per_s, mfu_pct, tokens_per_s
+from .memory import growth_of, peak_dict
 from .metrics import samples_per_s
 from .rows import ms
 
@@ -36,6 +37,7 @@ class Scalars:
         found["mfu_pct"] = mfu_pct(record)
         found["flops_per_s"] = flops_per_s(record)
         found["gpu_peak_mb"] = None if record.peak_bytes is None else record.peak_bytes / 1e6
+        found |= _memory(record)
         for cost in record.spread.costs if record.spread else ():
             if cost.name in ("step", "data", "comm"):
                 for name in ("min", "median", "max"):
@@ -58,3 +60,13 @@ class Scalars:
             if len(tags) < _MODULE_TAGS and (clock, cost.key) not in tags:
                 tags[clock, cost.key] = f"{tag}_{len(tags)}" if tag in tags.values() else tag
         return {tags[clock, cost.key]: cost.ms for cost in costliest if (clock, cost.key) in tags}
+
+
+def _memory(record: Record) -> dict[str, float]:
+    """A breakdown is logged with the epoch that measured it."""
+    is_current = record.memory is not None and record.memory.epoch == record.epoch
+    parts = (peak_dict(record) if is_current else None) or {}
+    amounts: dict[str, float | None] = {name.removesuffix("_bytes"): amount for name, amount in parts.items()}
+    for name, growth in growth_of(record.memory_readings).items():
+        amounts |= {name: growth.bytes, f"{name}_growth": growth.per_step}
+    return {f"memory/{name}_mb": amount / 1e6 for name, amount in amounts.items() if amount is not None}

@@ -10,6 +10,9 @@ from msgspec import Struct
 from .._record.model import Row, Tree
 from .limits import Load, loads
 
+# A difference in memory that does not keep a row from folding with its siblings.
+_SMALL_BYTES = 1e6
+
 
 class Times(Struct, gc=False):
     """Milliseconds per step on one clock."""
@@ -41,6 +44,7 @@ class Item(Struct):
     calls: float = 0.0  # per step
     left_bytes: int | None = None
     load: Load = Load()
+    peak_bytes: float | None = None  # with its children's
     index: int = -1
     is_rest: bool = False  # stands for the siblings that are too small to show
     children: list["Item"] = []
@@ -56,6 +60,8 @@ class Item(Struct):
         self.load += other.load
         if self.cuda and other.cuda:
             self.cuda.add(other.cuda, own=own)
+        if other.peak_bytes is not None:
+            self.peak_bytes = (self.peak_bytes or 0) + other.peak_bytes
         if own:
             self.calls += other.calls
             if other.left_bytes is not None:
@@ -67,14 +73,21 @@ class Item(Struct):
         return any(name and (name == p or fnmatchcase(name, p)) for name in names for p in patterns)
 
 
+def _per_step(tree: Tree, sums: Sequence[int | None]) -> list[float | None]:
+    return [None if amount is None else amount / tree.steps for amount in sums]
+
+
 def call_items(tree: Tree) -> list[Item]:
     items: list[Item] = []
     roots: list[Item] = []
+    held = _per_step(tree, tree.totals("self_peak_bytes"))
     for index, (row, own_ns) in enumerate(zip(tree.rows, tree.self_cuda_ns, strict=True)):
         cpu, cuda = Times(tree.ms(tree.cpu_ns[index]), tree.ms(row.self_ns)), None
         if tree.gpu_steps:
             cuda = Times(tree.ms(tree.cuda_ns[index] or 0), None if own_ns is None else tree.ms(own_ns))
-        items.append(Item(row.name, row, cpu, cuda, row.calls / tree.steps, index=index))
+        items.append(
+            Item(row.name, row, cpu, cuda, row.calls / tree.steps, peak_bytes=held[index], index=index)
+        )
         (items[row.parent].children if row.parent >= 0 else roots).append(items[-1])
     return roots
 
@@ -104,7 +117,8 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
     keys: list[tuple[str, ...] | None] = []
     per_step = 1 / tree.steps / 1e6
     own_loads = loads(tree, own=True)
-    for row, cuda_ns, left_bytes in zip(tree.rows, tree.self_cuda_ns, tree.column("left_bytes"), strict=True):
+    columns = tree.self_cuda_ns, tree.column("left_bytes"), _per_step(tree, tree.column("self_peak_bytes"))
+    for row, cuda_ns, left_bytes, peak_bytes in zip(tree.rows, *columns, strict=True):
         key = above = keys[row.parent] if row.parent >= 0 else None
         if row.module is not None:
             key = (row.module,)
@@ -123,6 +137,8 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
         _add_own(item.cpu, row.self_ns * per_step, is_backward)
         if item.cuda and cuda_ns is not None:
             _add_own(item.cuda, cuda_ns * per_step, is_backward)
+        if peak_bytes is not None:
+            item.peak_bytes = (item.peak_bytes or 0) + peak_bytes
         if key != above and row.kind != "backward":
             item.row = item.row or row
             item.calls += 0 if is_backward else row.calls / tree.steps
@@ -168,7 +184,7 @@ def filtered(items: list[Item], allow: Sequence[str] | None, block: Sequence[str
 
 
 def fold(siblings: Sequence[Item]) -> list[Item]:
-    """Siblings of one class and of similar times become one row. An outlier, on any clock, stays."""
+    """Siblings of one class and of similar times become one row. An outlier in time or memory stays."""
     classes: dict[str, list[Item]] = {}
     for item in siblings:
         if item.row and item.row.module and item.row.class_name and item.calls:
@@ -190,7 +206,8 @@ def _similar(members: list[Item]) -> list[Item]:
             middle = statistics.median(map(ms_of, members))
             bound = (0.5 * middle + slack) * tolerance
             similar = [item for item in similar if abs(ms_of(item) - middle) <= bound]
-    return similar
+    middle = statistics.median(item.peak_bytes or 0 for item in members)
+    return [item for item in similar if (item.peak_bytes or 0) <= 2 * middle + _SMALL_BYTES]
 
 
 def summed(members: Sequence[Item], *, is_rest: bool = False) -> Item:

@@ -8,6 +8,7 @@ from .. import _checks as check
 from .._analysis.analysis import analyse
 from .._analysis.flat import flat
 from .._analysis.limits import mfu_pct
+from .._analysis.memory import failure_dict, growth_dict, peak_dict
 from .._analysis.rows import all_rows
 from .._options import AnyPath
 from .._record import storage
@@ -73,6 +74,25 @@ class Report:
         """The rows that cost most by self time, costliest first, with their evidence."""
         return [finding.to_dict() for finding in analyse(self._record).findings]
 
+    @property
+    def memory(self) -> dict[str, int | None] | None:
+        """Bytes at a step's peak: `peak_bytes`, and the five parts that add up to it. None if not measured.
+
+        The parts are `parameters`, `gradients`, `optimizer`, `activations` and `other`. If the run ran out of
+        memory, they are of that moment.
+        """
+        return peak_dict(self._record)
+
+    @property
+    def memory_growth(self) -> dict[str, Any]:
+        """Allocated and resident bytes between steps, their growth a step, and the row whose tensors stay."""
+        return growth_dict(self._record)
+
+    @property
+    def out_of_memory(self) -> dict[str, Any] | None:
+        """If the run ran out of memory: the module that was running, and those that held the most."""
+        return failure_dict(self._record)
+
     def rows(self) -> list[dict[str, Any]]:
         """Every row of every tree, parents before children, ready for a DataFrame."""
         return all_rows(self._record)
@@ -93,7 +113,7 @@ class Report:
 
         Args:
             group_by: name, class, shape, stack or thread.
-            sort_by: total, self, calls, min, max, mean, share, or first for order of appearance.
+            sort_by: total, self, calls, min, max, mean, share, memory, or first for order of appearance.
             limit: The most rows to give.
             top_level: Only operators that no other operator called; without operators, the root's rows.
             total: End with a grand total.

@@ -16,6 +16,8 @@ PHASES = (*STEP_PHASES, "warmup", "sanity", "probed", "between")
 TREES = ("steps", "sampled", "ops", "thread", "worker")
 MAIN_PHASE = {"fit": "train", "loop": "train", "validate": "val", "test": "test", "predict": "predict"}
 
+MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations", "other")
+
 MAX_DEPTH = 2_000
 MAX_ENTRIES = 1_000_000
 # Above this busy share, the GPU sets the pace and the host's waits are for it.
@@ -266,6 +268,61 @@ class Work(Struct, frozen=True, omit_defaults=True):
     holds: bool = True  # False if it is of one step that does not stand for the rest, or of part of one.
 
 
+class Holder(_Array, frozen=True):
+    """A module or row with the bytes that it holds itself. A `*` in its name stands for numbered blocks."""
+
+    name: str
+    bytes: Int
+    source: str | None = None
+    path: Many[str] = ()  # of the row with most of them; empty where that is a module's state
+
+
+class Memory(Struct, frozen=True, omit_defaults=True):
+    """Bytes at one instant of one step."""
+
+    epoch: Int
+    step: Int | None
+    from_allocator: bool  # Otherwise it is what tensors hold, without operators' own working space.
+    parameters: Int
+    gradients: Int
+    optimizer: Int
+    activations: Int | None
+    other: Int
+    row: str | None = None  # that was running
+    holders: Many[Holder] = ()
+    # What the step allocated that no later step was seen to free.
+    retained: Many[Holder] = ()
+
+    @property
+    def parts(self) -> dict[str, int | None]:
+        return {name: getattr(self, name) for name in MEMORY_PARTS}
+
+    @property
+    def total(self) -> int:
+        return sum(filter(None, self.parts.values()))
+
+
+class MemoryReading(_Array, frozen=True):
+    """Taken before a step of the main phase, counted from the start of the run."""
+
+    step: Int
+    allocated: Int | None
+    resident: Int | None
+
+
+class OutOfMemory(Struct, frozen=True, omit_defaults=True):
+    phase: str
+    step: Int | None
+    memory: Memory
+    row: str | None = None
+    module: str | None = None
+    class_name: str | None = None
+    source: str | None = None
+    direction: str | None = None
+    requested_bytes: Int | None = None
+    reserved_bytes: Int | None = None
+
+
 class RankCost(_Array, frozen=True):
     name: str
     min_ms: Float
@@ -321,6 +378,10 @@ class Record(Head, frozen=True, dict=True, omit_defaults=True):
     device: str | None = None
     overhead_ns: Int | None = None
     peak_bytes: Int | None = None
+    device_bytes: Int | None = None
+    memory: Memory | None = None  # at the peak of the latest step that was followed
+    memory_readings: Many[MemoryReading] = ()
+    out_of_memory: OutOfMemory | None = None
     workers: Int | None = None
     loaders: Many[Loader] = ()
     slow_rows: Many[SlowRow] = ()

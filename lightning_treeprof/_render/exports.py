@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import _checks as check
 from .._analysis.analysis import analyse
+from .._analysis.memory import failure_dict, growth_dict, peak_dict
 from .._analysis.rows import all_rows, pick_tree
 from .._record.model import Record, Tree
 from .lines import plain, printable
@@ -61,11 +62,20 @@ def _json(records: Sequence[Record]) -> str:
             "overhead_pct": record.overhead_pct,
             "notes": record.notes,
             "findings": [finding.to_dict() for finding in analyse(record).findings],
+            **_memory(record),
             "rows": all_rows(record),
         }
         for record in records
     ]
     return json.dumps(reports) + "\n"
+
+
+def _memory(record: Record) -> dict[str, Any]:
+    """A record from before memory was measured exports as it always has."""
+    if not (record.memory or record.memory_readings or record.out_of_memory):
+        return {}
+    readers = {"memory": peak_dict, "memory_growth": growth_dict, "out_of_memory": failure_dict}
+    return {name: read(record) for name, read in readers.items()}
 
 
 def _csv(records: Sequence[Record]) -> str:

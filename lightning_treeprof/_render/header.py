@@ -8,6 +8,7 @@ from .._analysis.limits import flops_per_s, mfu_pct, tokens_per_s
 from .._analysis.metrics import samples_per_s
 from .._record.model import PHASES, WHOLE_STEP, Record, file_and_line
 from .lines import WIDTH, Line, number, plural, printable, quantity, shorten, wrapped
+from .memory import memory_lines
 
 _CAUSES = {LOADER: "the loader", LAUNCHES: "the host launching small kernels", HOST: "host code"}
 
@@ -30,7 +31,7 @@ def header_lines(analysis: Analysis) -> list[Line]:
     else:
         lines = [Line(first + overhead, "bold"), Line(wall)]
     more = (*_step_line(analysis), *_work_line(record), *_gpu_lines(analysis))
-    return lines + [Line(shorten(printable(text), WIDTH)) for text in more]
+    return lines + [Line(shorten(printable(text), WIDTH)) for text in more] + memory_lines(record)
 
 
 def _step_line(analysis: Analysis) -> Iterator[str]:

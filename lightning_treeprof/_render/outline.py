@@ -1,6 +1,7 @@
 """Which rows of a tree are drawn, in which order, and with what branches before them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 
 from .._analysis.views import Item, Times, fold, summed
 from .._record.model import View, file_and_line
@@ -13,6 +14,7 @@ _SORT_KEYS: dict[str, Callable[[Item], float]] = {
     "min": lambda item: -((item.row and item.row.min_ns) or 0),
     "max": lambda item: -((item.row and item.row.max_ns) or 0),
     "mean": lambda item: -item.times.total / (item.calls or 1),
+    "memory": lambda item: -(item.peak_bytes or 0),
 }
 
 
@@ -29,21 +31,28 @@ def outline(
 
     At the default view, smaller rows are dropped until the rest fit in `max_lines`.
     """
-    least_ms = view.min_pct * whole_ms / 100
-    sort_key = _SORT_KEYS.get(view.sort_by, lambda item: 0.0)
+    size: Callable[[Item], float] = attrgetter("times.total")
+    whole, sort_by = whole_ms, view.sort_by
+    # In the order of memory, that is also what makes a row small. A tree without it keeps to time.
+    if sort_by == "memory" and (whole_bytes := sum(root.peak_bytes or 0 for root in roots)):
+        size, whole, show_self = _bytes, whole_bytes, False
+    elif sort_by == "memory":
+        sort_by = "total"
+    least = view.min_pct * whole / 100
+    sort_key = _SORT_KEYS.get(sort_by, lambda item: 0.0)
     pending = list(roots) if compact and view.min_pct else []
     for item in pending:
         item.children = fold(item.children)
-        pending += [child for child in item.children if child.times.total >= least_ms]
+        pending += [child for child in item.children if size(child) >= least]
 
     def shown_below(item: Item) -> list[Item]:
         ordered = sorted(item.children, key=sort_key)
-        shown = [child for child in ordered if child.times.total >= least_ms]
-        small = [child for child in ordered if child.times.total < least_ms]
+        shown = [child for child in ordered if size(child) >= least]
+        small = [child for child in ordered if size(child) < least]
         # The names of rows under the limit are shown only if together they pass it.
-        if shown and compact and small and sum(child.times.total for child in small) >= least_ms:
+        if shown and compact and small and sum(map(size, small)) >= least:
             shown.append(summed(small, is_rest=True))
-        if shown and show_self and item.cpu.own and item.cpu.own >= least_ms:
+        if shown and show_self and item.cpu.own and item.cpu.own >= least:
             shown.append(Item("[self]", None, Times(item.cpu.own, item.cpu.own)))
         return shown
 
@@ -51,8 +60,8 @@ def outline(
     drawn = list(_draw(roots, shown_below, view.depth))
     if not max_lines or view.depth is not None or view.min_pct != View().min_pct:
         return drawn
-    while len(drawn) > max_lines and 0 < least_ms < whole_ms:
-        least_ms *= 1.4
+    while len(drawn) > max_lines and 0 < least < whole:
+        least *= 1.4
         drawn = list(_draw(roots, shown_below, None))
     return drawn[: 3 * max_lines]
 
@@ -61,6 +70,10 @@ def _title(item: Item) -> str:
     if (row := item.row) and row.kind == "function" and row.source:
         return f"{item.name} ({file_and_line(row.source)})"
     return item.name + (" [compiled]" if row and row.compiled else "")
+
+
+def _bytes(item: Item) -> float:
+    return item.peak_bytes or 0
 
 
 def _draw(

@@ -61,10 +61,11 @@ def _modules_table(
 ) -> list[Line]:
     roots = outermost(module_items(tree, model, hook_is_root=not model_has_row), focus)
     on_gpu = bool(tree.gpu_steps)
-    has_memory = any(amount is not None for amount in tree.columns.get("left_bytes", ()))
+    has_peak = "self_peak_bytes" in tree.columns
+    has_memory = has_peak or any(amount is not None for amount in tree.columns.get("left_bytes", ()))
     whole_ms = sum(root.times.total for root in roots)
     heading = [title, "CUDA" if on_gpu else "total", "%", "forward", "backward", "self"]
-    heading += ["CPU"] * on_gpu + ["keeps"] * has_memory + ["calls"]
+    heading += ["CPU"] * on_gpu + ["memory" if has_peak else "keeps"] * has_memory + ["calls"]
     has_limits = "self_limit_ns" in tree.columns
     has_flops = not has_limits and any(tree.column("self_flops"))
     heading += ["of its limit"] * has_limits + ["FLOPs"] * has_flops
@@ -76,7 +77,8 @@ def _modules_table(
             backward = number(ms.backward) if ms.backward else ""
             cells[1:] = number(ms.total), percent(ms.total, whole_ms), number(ms.forward), backward, own
         cells += [number(item.cpu.total)] * on_gpu
-        cells += ["" if item.left_bytes is None else quantity(item.left_bytes)] * has_memory
+        amount = item.peak_bytes if has_peak else item.left_bytes
+        cells += ["" if amount is None else quantity(amount)] * has_memory
         cells.append(count(item.calls))
         cells += [_against_limit(item, is_gpu_bound)] * has_limits
         cells += [quantity(item.load.flops, "") if item.load.flops else ""] * has_flops
@@ -127,10 +129,13 @@ def flat_table(tree: Tree, entries: Sequence[dict[str, Any]]) -> list[Line]:
     columns = {name: f"{name}_ms" for name in ("total", "self", "min", "max", "mean")}
     if any(entry["cuda_total_ms"] is not None for entry in entries):
         columns |= {"CUDA": "cuda_total_ms", "self CUDA": "cuda_self_ms"}
+    has_memory = any(entry.get("peak_bytes") for entry in entries)
     body = []
     for entry in entries:
         detail = entry.get("shapes") or entry.get("thread") or next(iter(entry.get("stack") or ()), None)
         name = f"{entry['name']}  {detail}" if detail else entry["name"]
-        figures = (number(entry[key]) for key in columns.values())
+        figures = [number(entry[key]) for key in columns.values()]
+        figures += [quantity(entry.get("peak_bytes"))] * has_memory
         body.append(([name, count(entry["calls"]), *figures, percent(entry["share"], 1)], ""))
-    return table([f"ms over {plural(tree.steps, 'step')} ({tree.tree})", "calls", *columns, "%"], body, 120)
+    title = f"ms over {plural(tree.steps, 'step')} ({tree.tree})"
+    return table([title, "calls", *columns, *["memory"] * has_memory, "%"], body, 120)

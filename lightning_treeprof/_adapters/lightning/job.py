@@ -38,6 +38,7 @@ def describe_job(options: Options, trainer: Any, stage: str, log_dir: str | None
             folder_from_rank_0=options.dirpath is None,
         ),
         current_phase=partial(current_phase, trainer),
+        optimizers=lambda: trainer.optimizers,
     )
 
 

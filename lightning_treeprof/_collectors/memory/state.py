@@ -1,0 +1,118 @@
+"""The tensors that outlive a step: parameters, buffers, gradients and optimizer state."""
+
+import gc
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..._events.labels import Label
+from ..._faults import is_from_signal
+from ..._torch_private import memory as private
+from ..base import Context
+from ..modules import catalogs
+
+PARAMETERS, GRADIENTS, OPTIMIZER = "parameters", "gradients", "optimizer"
+ACTIVATIONS, OTHER = "activations", "other"
+
+
+class Share(NamedTuple):
+    """One tensor's part of a storage. DDP's gradients and an RNN's weights have one storage among them."""
+
+    kind: str
+    module: Label | None
+    bytes: int
+
+
+# Each storage with its shares, by their offsets.
+Census = dict[torch.UntypedStorage, dict[int, Share]]
+
+
+def storages_of(tensor: torch.Tensor) -> list[tuple[torch.UntypedStorage, torch.Tensor]]:
+    """Each with the plain tensor that uses it. A lazy module's parameter has none yet."""
+    if nn.parameter.is_lazy(tensor):
+        return []
+    try:
+        found = [(part.untyped_storage(), part) for part in private.dense_parts(tensor)]
+        return [pair for pair in found if pair[0].data_ptr()]
+    except RuntimeError as error:  # It only stands for a tensor, as those inside `vmap` do.
+        if is_from_signal(error):
+            raise
+        return []
+
+
+def tensors_in(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and isinstance(value, dict | list | tuple):
+        for member in list(value.values() if isinstance(value, dict) else value):
+            yield from tensors_in(member, depth - 1)
+
+
+class State:
+    """Finds them anew each time, and keeps none alive."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._found: weakref.WeakSet[Optimizer] | None = None
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._context.optimizers() or self._found or ())
+
+    def search_for_optimizers(self) -> None:
+        """A compiled optimizer does not announce its steps, nor one that has yet to step. This is slow."""
+        if self._found is None and not self._context.optimizers():
+            self._found = weakref.WeakSet(o for o in gc.get_objects() if issubclass(type(o), Optimizer))
+
+    def optimizer_entries(self) -> int:
+        """It changes when an optimizer makes its state, at the first step that is not skipped."""
+        return sum(len(getattr(optimizer, "state", ())) for optimizer in self.optimizers())
+
+    def census(self) -> Census:
+        modules, optimizers = catalogs[self._context.log].modules(), self.optimizers()
+        parameters = _owned(modules, optimizers)
+        found = [(PARAMETERS, *pair) for pair in parameters.values()]
+        found += [(OTHER, buffer, label) for m, label in modules for buffer in m.buffers(recurse=False)]
+        for optimizer in optimizers:
+            for key, state in list(getattr(optimizer, "state", {}).items()):
+                label = parameters[id(key)][1] if id(key) in parameters else None
+                found += [(OPTIMIZER, tensor, label) for tensor in tensors_in(state)]
+        return _by_storage([*found, *_gradients(parameters.values())])
+
+    def gradients(self) -> Census:
+        return _by_storage(
+            _gradients(_owned(catalogs[self._context.log].modules(), self.optimizers()).values())
+        )
+
+
+_Owned = tuple[torch.Tensor, Label | None]
+
+
+def _owned(modules: list[tuple[nn.Module, Label | None]], optimizers: list[Optimizer]) -> dict[int, _Owned]:
+    """A shared parameter is its first module's."""
+    found: dict[int, _Owned] = {}
+    for module, label in modules:
+        for parameter in module.parameters(recurse=False):
+            found.setdefault(id(parameter), (parameter, label))
+    for optimizer in optimizers:
+        for group in getattr(optimizer, "param_groups", ()):
+            for parameter in group["params"]:
+                found.setdefault(id(parameter), (parameter, None))
+    return found
+
+
+def _gradients(parameters: Iterable[_Owned]) -> list[tuple[str, torch.Tensor, Label | None]]:
+    # Asking any other tensor for its gradient gives a warning.
+    return [(GRADIENTS, p.grad, label) for p, label in parameters if p.is_leaf and p.grad is not None]
+
+
+def _by_storage(tensors: Iterable[tuple[str, torch.Tensor, Label | None]]) -> Census:
+    census: Census = {}
+    for kind, tensor, label in tensors:
+        for storage, part in storages_of(tensor):
+            share = Share(kind, label, part.numel() * part.element_size())
+            census.setdefault(storage, {}).setdefault(int(part.storage_offset()), share)
+    return census

@@ -1,0 +1,66 @@
+"""What a report's header says of memory: one line, one more for a leak, and a few if it ran out."""
+
+from .._analysis.memory import ALLOCATED, growth_of, leaking_row
+from .._record.model import Memory, OutOfMemory, Record
+from .lines import ABSENT, WIDTH, Line, printable, quantity, shorten, wrapped
+
+_HOLDERS_SHOWN = 3
+
+
+def memory_lines(record: Record) -> list[Line]:
+    if failure := record.out_of_memory:
+        return [*_failure_lines(record, failure), *_growth_lines(record)]
+    if (memory := record.memory) is None:
+        return _growth_lines(record)
+    return [
+        _parts_line(memory, "" if memory.epoch == record.epoch else f" (epoch {memory.epoch})"),
+        *_growth_lines(record),
+    ]
+
+
+def _parts_line(memory: Memory, ending: str = "", indent: str = "") -> Line:
+    """The parts are in the unit of their sum."""
+    figure, unit = (total := quantity(memory.total)).split()
+    scale = 1000 ** ("kMGTP".find(unit[0]) + 1)
+    places = max(0, 3 - len(figure.partition(".")[0])) if scale > 1 else 0
+    parts = (
+        f"{name} {ABSENT if amount is None else f'{amount / scale:.{places}f}' if amount else 0}"
+        for name, amount in memory.parts.items()
+    )
+    text = f"{indent}{'memory' if memory.from_allocator else 'tensors'} {total}: {', '.join(parts)}{ending}"
+    return Line(
+        text if len(text) <= WIDTH else text.replace("parameters", "params").replace("gradients", "grads")
+    )
+
+
+def _growth_lines(record: Record) -> list[Line]:
+    for name, growth in growth_of(record.memory_readings).items():
+        if growth.is_notable:
+            what = "GPU memory" if name == ALLOCATED else "The process"
+            text = f"{what} grows by {quantity(growth.per_step)} a step, to {quantity(growth.bytes)} so far"
+            is_tensors = name == ALLOCATED or record.device_bytes is None
+            if is_tensors and (row := leaking_row(record)):
+                text += "; tensors stay from "
+                text += shorten(printable(row.name), WIDTH - len(text) - 1)
+            return [Line(f"{text}.", "yellow")]
+    return []
+
+
+def _failure_lines(record: Record, failure: OutOfMemory) -> list[Line]:
+    text = f"Out of {'GPU ' * bool(record.device_bytes)}memory in {failure.phase}"
+    text += "" if failure.step is None else f" step {failure.step}"
+    if failure.module:
+        source = failure.source and failure.source.replace("\\", "/").rpartition("/")[2]
+        about = ", ".join(filter(None, [failure.class_name, source]))
+        text += f", in {failure.module} {failure.direction}" + f" ({about})" * bool(about)
+    elif where := failure.row or failure.direction:
+        text += f", in {where}"
+    lines = wrapped(f"{text}.", "bold red")
+    if failure.requested_bytes is not None and failure.reserved_bytes is not None:
+        asked, reserved = quantity(failure.requested_bytes), quantity(failure.reserved_bytes)
+        of_device = f" of the GPU's {quantity(record.device_bytes)}" * bool(record.device_bytes)
+        lines.append(Line(f"  asked for {asked} more, with {reserved}{of_device} reserved"))
+    lines.append(_parts_line(failure.memory, indent="  "))
+    if holders := failure.memory.holders[:_HOLDERS_SHOWN]:
+        lines += wrapped("  most is held by " + ", ".join(f"{h.name} ({quantity(h.bytes)})" for h in holders))
+    return lines

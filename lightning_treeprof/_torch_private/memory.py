@@ -1,0 +1,91 @@
+"""The private torch APIs that show memory, each with a fallback for when it is gone."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+from . import _find
+
+# The caching allocator
+
+# A user's own recording starts and stops through these.
+RECORDING_SWITCHES = [
+    (torch.cuda.memory, "_record_memory_history_impl"),
+    (torch.cuda.memory, "_record_memory_history_legacy"),
+]
+# The allocator copies the calling thread's text into each entry of its history.
+get_tag: Callable[[], str] = _find(torch._C, "_cuda_getMemoryMetadata")
+set_tag: Callable[[str], None] = _find(torch._C, "_cuda_setMemoryMetadata")
+is_recording: Callable[[], bool] = _find(torch._C, "_cuda_isHistoryEnabled")
+_record: Callable[..., None] = _find(*RECORDING_SWITCHES[0])
+
+
+def can_record() -> bool:
+    """Fallback: tensors are followed, as on the CPU."""
+    found = (get_tag, set_tag, is_recording, _record, _find(torch.cuda.memory, "_snapshot"))
+    return None not in found and torch.cuda.get_allocator_backend() == "native"
+
+
+def start_recording(max_entries: int) -> None:
+    _record("all", context=None, stacks="python", max_entries=max_entries)
+
+
+def stop_recording() -> None:
+    """This also drops the history."""
+    _record(None, context=None, stacks="python", max_entries=1)
+
+
+def snapshot(device: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """A device's segments, and its history."""
+    found = torch.cuda.memory._snapshot()
+    return [segment for segment in found["segments"] if segment["device"] == device], found["device_traces"][
+        device
+    ]
+
+
+def on_out_of_memory(observer: Callable[[int, int, int, int], None]) -> None:
+    """Call back as an allocation fails. torch cannot undo this. Fallback: only the traceback tells."""
+    if (attach := _find(torch._C, "_cuda_attach_out_of_memory_observer")) and can_record():
+        attach(observer)
+
+
+# Tensors
+
+# Fallback: a failure in backward has no module.
+running_node: Callable[[], Any] = _find(torch._C, "_current_autograd_node", lambda: None)
+
+
+def dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The plain tensors behind a sparse one, or behind a wrapper such as a DTensor."""
+    if flatten := getattr(type(tensor), "__tensor_flatten__", None):
+        for name in flatten(tensor)[0]:
+            if isinstance(inner := getattr(tensor, name), torch.Tensor):
+                yield from dense_parts(inner)
+    elif tensor.layout is torch.sparse_coo:
+        yield from (tensor._indices(), tensor._values())
+    elif torch._C._has_storage(tensor):
+        yield tensor
+
+
+def viewed(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or else itself."""
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
+
+
+def saved_by(node: Any) -> Iterator[torch.Tensor]:
+    """What an autograd node keeps for backward. Nothing is unpacked, so nothing is recomputed."""
+    node_type: Any = type(node)
+    for name in _saved_names(node_type):
+        found = getattr(node, name)
+        for saved in found if isinstance(found, tuple | list) else (found,):
+            if isinstance(tensor := getattr(saved, "data", None), torch.Tensor):
+                yield tensor
+
+
+@cache
+def _saved_names(node_type: type) -> list[str]:
+    """Fallback: none, and a compiled model's activations go unseen on the CPU."""
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]

@@ -46,6 +46,7 @@ class Item(Struct):
     load: Load = Load()
     peak_bytes: float | None = None  # with its children's
     index: int = -1
+    is_fused: bool = False  # shares a compiled kernel with another module
     is_rest: bool = False  # stands for the siblings that are too small to show
     children: list["Item"] = []
 
@@ -64,6 +65,7 @@ class Item(Struct):
             self.peak_bytes = (self.peak_bytes or 0) + other.peak_bytes
         if own:
             self.calls += other.calls
+            self.is_fused |= other.is_fused
             if other.left_bytes is not None:
                 self.left_bytes = (self.left_bytes or 0) + other.left_bytes
 
@@ -80,7 +82,7 @@ def _per_step(tree: Tree, sums: Sequence[int | None]) -> list[float | None]:
 def call_items(tree: Tree) -> list[Item]:
     items: list[Item] = []
     roots: list[Item] = []
-    held = _per_step(tree, tree.totals("self_peak_bytes"))
+    held, fused = _per_step(tree, tree.totals("self_peak_bytes")), tree.column("fused")
     for index, (row, own_ns) in enumerate(zip(tree.rows, tree.self_cuda_ns, strict=True)):
         cpu, cuda = Times(tree.ms(tree.cpu_ns[index]), tree.ms(row.self_ns)), None
         if tree.gpu_steps:
@@ -88,6 +90,7 @@ def call_items(tree: Tree) -> list[Item]:
         items.append(
             Item(row.name, row, cpu, cuda, row.calls / tree.steps, peak_bytes=held[index], index=index)
         )
+        items[-1].is_fused = bool(fused[index])
         (items[row.parent].children if row.parent >= 0 else roots).append(items[-1])
     return roots
 
@@ -116,7 +119,7 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
 
     keys: list[tuple[str, ...] | None] = []
     per_step = 1 / tree.steps / 1e6
-    own_loads = loads(tree, own=True)
+    own_loads, fused = loads(tree, own=True), tree.column("fused")
     columns = tree.self_cuda_ns, tree.column("left_bytes"), _per_step(tree, tree.column("self_peak_bytes"))
     for row, cuda_ns, left_bytes, peak_bytes in zip(tree.rows, *columns, strict=True):
         key = above = keys[row.parent] if row.parent >= 0 else None
@@ -133,6 +136,7 @@ def module_items(tree: Tree, model: str | None, *, hook_is_root: bool) -> list[I
             continue
         item = items.get(key) or make_item(key, is_root=not (hook_is_root or above or "." in key[0]))
         item.load += own_loads[len(keys) - 1]
+        item.is_fused |= bool(fused[len(keys) - 1])
         is_backward = row.direction == "backward"
         _add_own(item.cpu, row.self_ns * per_step, is_backward)
         if item.cuda and cuda_ns is not None:

@@ -75,6 +75,7 @@ class Row(_Array, frozen=True):
     compiled: bool = False
     part: _Part | None = None  # set on the row that starts a part of the step
     op: Op | None = None
+    class_source: str | None = None  # of a library's module, whose `source` is the line that calls it
 
 
 class Tree(Struct, frozen=True, dict=True, omit_defaults=True):

@@ -66,10 +66,10 @@ def outline(
     return drawn[: 3 * max_lines]
 
 
-def _title(item: Item) -> str:
+def _title(item: Item, *, starts_compiled: bool) -> str:
     if (row := item.row) and row.kind == "function" and row.source:
         return f"{item.name} ({file_and_line(row.source)})"
-    return item.name + (" [compiled]" if row and row.compiled else "")
+    return item.name + " [compiled]" * starts_compiled + " [fused]" * (item.is_fused and not item.is_rest)
 
 
 def _bytes(item: Item) -> float:
@@ -79,13 +79,14 @@ def _bytes(item: Item) -> float:
 def _draw(
     roots: Sequence[Item], shown_below: Callable[[Item], list[Item]], max_depth: int | None
 ) -> Iterator[tuple[Item, str, int]]:
-    stack = [(item, "", "", 0) for item in reversed(roots)]
+    stack = [(item, "", "", 0, False) for item in reversed(roots)]
     while stack:
-        item, branch, indent, depth = stack.pop()
-        yield item, branch + _title(item), depth
+        item, branch, indent, depth, in_compiled = stack.pop()
+        is_compiled = in_compiled or (item.row is not None and item.row.compiled)
+        yield item, branch + _title(item, starts_compiled=is_compiled and not in_compiled), depth
         if depth and not depth % _DEEPEST_INDENT:
             indent = f"+{depth} "
         below = shown_below(item) if max_depth is None or depth < max_depth else []
         for child in reversed(below):
             fork, trunk = ("└─ ", "   ") if child is below[-1] else ("├─ ", "│  ")
-            stack.append((child, indent + fork, indent + trunk, depth + 1))
+            stack.append((child, indent + fork, indent + trunk, depth + 1, is_compiled))

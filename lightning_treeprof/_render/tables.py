@@ -40,12 +40,15 @@ def steps_table(analysis: Analysis, tree: Tree, view: View, max_lines: int = 12)
     return table([title, unit, "%", "calls"], body)
 
 
-def modules_table(record: Record, tree: Tree, view: View, focus: tuple[str, ...] | None = None) -> list[Line]:
+def modules_table(
+    record: Record, tree: Tree, view: View, focus: tuple[str, ...] | None = None, max_lines: int = 16
+) -> list[Line]:
     noun = "sampled step" if tree.phase == record.phase else f"sampled {tree.phase} step"
     title = f"Modules, {plural(tree.steps, noun)}"
     title += "" if tree.epoch == record.epoch else f" of epoch {tree.epoch}"
     is_gpu_bound = Metrics(record).is_gpu_bound
-    return list(_modules_table(title, tree, record.model, record.model_has_row, is_gpu_bound, view, focus))
+    model, has_row = record.model, record.model_has_row
+    return list(_modules_table(title, tree, model, has_row, is_gpu_bound, view, focus, max_lines))
 
 
 # Short epochs show one earlier tree again and again.
@@ -58,6 +61,7 @@ def _modules_table(
     is_gpu_bound: bool,
     view: View,
     focus: Sequence[str] | None,
+    max_lines: int,
 ) -> list[Line]:
     roots = outermost(module_items(tree, model, hook_is_root=not model_has_row), focus)
     on_gpu = bool(tree.gpu_steps)
@@ -70,7 +74,7 @@ def _modules_table(
     has_flops = not has_limits and any(tree.column("self_flops"))
     heading += ["of its limit"] * has_limits + ["FLOPs"] * has_flops
     body = []
-    for item, label, _ in outline(roots, view, whole_ms, compact=True, max_lines=16):
+    for item, label, _ in outline(roots, view, whole_ms, compact=True, max_lines=max_lines):
         ms, cells = item.times, [label, *[ABSENT] * 5]
         if ms.is_measured or not on_gpu:
             own = number(ms.own) if item.calls and not item.is_rest else ""

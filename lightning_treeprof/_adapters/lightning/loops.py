@@ -110,6 +110,12 @@ class Loops:
         self._in_batch = self._in_loop = False
         self.run.between()
 
+    def reduce_metric(self, *, is_object: bool) -> None:
+        """An epoch's metrics are no part of a step. A loader's come after the next loader's first fetch."""
+        if is_object or not self._in_batch:
+            self._in_batch = False
+            self.run.between()
+
     def start_epoch(self) -> None:
         self.leave_steps()
         if self._epoch_begun:

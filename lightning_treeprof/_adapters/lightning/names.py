@@ -33,6 +33,8 @@ class Meaning:
 
 DATA_WAIT = Label("data wait", "data", part="data")
 LOADER_START = Label("loader start-up", "data", part="data")
+LOG_METRICS = Label("log metrics", "hook")
+SAVE_HYPERPARAMETERS = Label("save hyperparameters", "hook")
 CALLBACKS = Label("callbacks", "callback", part="callbacks")
 _STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 
@@ -92,6 +94,12 @@ def _role(owner: str, hook: str, stage: str) -> Role:
     if owner == "Strategy" and hook == _STAGE_END.get(stage, "on_predict_end"):
         return Role.LAST_HOOK
     return Role.OUTSIDE if _OUTSIDE.fullmatch(hook) else Role.PLAIN
+
+
+def metric_label(metric: object, logged_as: str) -> Label:
+    cls = type(metric)
+    name = f"{logged_as}: {cls.__name__}.compute"
+    return Label(name, "hook", class_name=cls.__name__, source=source_of(cls, "compute"))
 
 
 def _is_lightnings_default(instance: object, hook: str) -> bool:

@@ -1,8 +1,6 @@
 """Rows for the methods in which a rank waits for slower ones. Unnamed, the wait would count against it."""
 
-import functools
 from functools import cache, partial
-from types import MethodType
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from ..._events.active import RunLog, active, timed
 from ..._events.labels import Label
 from ..._patches import Entry, Function, Patch, Wrapped
 from ..._torch_private import cuda_devices_in_use, never_compiled, passes_through
+from .methods import Method, home_of
 
 _WAIT_FOR_RANKS = Label("wait for ranks", "comm", part="comm")
 _WAIT_FOR_GPU = Label("wait for GPU", "sync")
@@ -32,19 +31,14 @@ def wait_patches(trainer: Any, log: RunLog) -> list[Patch]:
 
 @cache
 def _patch(owner: Any, name: str, synchronizes: bool) -> Patch:
-    home = next((cls for cls in owner.__mro__ if name in vars(cls)), owner)
-    if home is not owner:
+    if (home := home_of(owner, name)) is not owner:
         return _patch(home, name, synchronizes)
     return Wrapped(owner, name, partial(_Wait, synchronizes=synchronizes))
 
 
-class _Wait:
-    """It equals the method it wraps: Lightning stores `strategy.reduce`, and compares it in later runs."""
-
-    __wrapped__: Function
-
+class _Wait(Method):
     def __init__(self, method: Function, *, synchronizes: bool) -> None:
-        functools.update_wrapper(self, method)
+        super().__init__(method)
         self._timed = timed(_WAIT_FOR_RANKS, method)
         self._synchronizes = synchronizes
 
@@ -53,18 +47,6 @@ class _Wait:
         if self._synchronizes and not is_dynamo_compiling():
             _wait_for_gpu()
         return self._timed(*args, **kwargs)
-
-    @never_compiled
-    def __get__(self, instance: object, owner: object = None) -> Function:
-        if is_dynamo_compiling():  # Making a method would break the graph.
-            return self.__wrapped__ if instance is None else partial(self.__wrapped__, instance)
-        return self if instance is None else MethodType(self, instance)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.__wrapped__
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
 
 
 @never_compiled

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from ..._faults import is_from_signal
 from ..._torch_private import never_compiled
-from .stacks import Stack, builtin_name, calling, is_named, is_users, outwards
+from .stacks import Place, Stack, is_named, outwards
 
 # Calls shorter than this are small: timing one costs a good part of it.
 _SMALL_NS = 5_000
@@ -62,50 +62,12 @@ class Timed(NamedTuple):
     slowed_ns: Counter[Stack]
 
 
-class _Place:
-    """One path of calls, and its own time. It is named only when that is asked for."""
-
-    __slots__ = ("parent", "callee", "line", "is_users", "callees", "ns", "slowed_ns", "_stack")
-
-    def __init__(self, parent: "_Place | None", callee: CodeType | str, line: int) -> None:
-        self.parent = parent
-        self.callee = callee
-        self.line = line  # the user's last
-        self.is_users = not isinstance(callee, str) and is_users(callee.co_filename)
-        # Hashing code is slow, so keys have its id, and the place keeps it alive.
-        self.callees: dict[object, _Place] = {}
-        self.ns = self.slowed_ns = 0
-        self._stack: Stack | None = None if parent else ()
-
-    @property
-    def stack(self) -> Stack:
-        unnamed, place = [], self
-        while (stack := place._stack) is None and place.parent:
-            unnamed.append(place)
-            place = place.parent
-        for place in reversed(unnamed):
-            stack = place._stack = calling(stack or (), place.callee, place.line)
-        return stack or ()
-
-    def entering(self, frame: FrameType) -> "_Place":
-        code, caller = frame.f_code, frame.f_back if self.is_users else None
-        key = (id(code), caller.f_lasti) if caller else id(code)
-        if (place := self.callees.get(key)) is None:
-            place = self.callees[key] = _Place(self, code, (caller.f_lineno or 0) if caller else self.line)
-        return place
-
-    def entering_builtin(self, builtin: Any, caller: FrameType) -> "_Place":
-        if (place := self.callees.get(key := (0, caller.f_lasti))) is None:
-            place = self.callees[key] = _Place(self, builtin_name(builtin), caller.f_lineno or 0)
-        return place
-
-
 class _Call:
     """An open call. It must not hold its frame."""
 
     __slots__ = ("place", "frame_id", "start_ns", "slowed_ns", "number", "calls_users", "has_detail")
 
-    def __init__(self, place: _Place, frame: FrameType, start_ns: int, slowed_ns: int, number: int) -> None:
+    def __init__(self, place: Place, frame: FrameType, start_ns: int, slowed_ns: int, number: int) -> None:
         self.place = place
         self.frame_id = id(frame)
         # The timer's sums as it began.
@@ -128,8 +90,10 @@ class FunctionTimer:
         # The stack from which it was last started.
         self.around: Stack = ()
         self._clock = clock
-        self._place = self._root = _Place(None, "", 0)
-        self._timed: dict[_Place, None] = {}
+        self._root = Place()
+        self._place = self._nowhere = Place()
+        self._nowhere.is_overhead = True
+        self._timed: dict[Place, None] = {}
         self._calls: list[_Call] = []
         self._leaves: dict[int, CodeType] = {}
         self._thread = self._since = self._elapsed_ns = self._slowed_ns = self._max_depth = 0
@@ -155,8 +119,8 @@ class FunctionTimer:
         self._count = self._total = 0
         self._find_calls(sys._getframe())
         self.around = self._place.stack
+        self._place, self._since = self._nowhere, self._clock()
         sys.setprofile(self._on_event)
-        self._since = self._clock()
         return True
 
     @never_compiled
@@ -175,8 +139,9 @@ class FunctionTimer:
         """Since the last `take`."""
         timed, places, self._timed = Timed(Counter(), Counter()), self._timed, {}
         for place in places:
-            timed.ns[stack := place.stack] += place.ns
-            timed.slowed_ns[stack] += place.slowed_ns
+            if not place.is_overhead:
+                timed.ns[stack := place.stack] += place.ns
+                timed.slowed_ns[stack] += place.slowed_ns
             place.ns = place.slowed_ns = 0
         return timed
 
@@ -191,7 +156,7 @@ class FunctionTimer:
     def _find_calls(self, innermost: FrameType | None) -> None:
         place, calls = self._root, []
         for frame in reversed(list(outwards(innermost))):
-            place = place.entering(frame)
+            place = place.entering(frame.f_code, frame.f_back)
             calls.append(call := _Call(place, frame, self._elapsed_ns, self._slowed_ns, self._count))
             call.calls_users = call.has_detail = True  # It may have.
         self._place, self._calls = place, calls
@@ -216,7 +181,7 @@ class FunctionTimer:
             else:
                 if event == "return":
                     self._leave(frame)
-                self._place = self._calls[-1].place if self._calls else self._root
+                self._place = self._calls[-1].place if self._calls else self._nowhere
         except Exception as error:
             if is_from_signal(error):
                 raise
@@ -226,7 +191,7 @@ class FunctionTimer:
 
     def _enter(self, frame: FrameType) -> None:
         calls = self._calls
-        self._place = place = calls[-1].place.entering(frame)
+        self._place = place = calls[-1].place.entering(frame.f_code, frame.f_back)
         if place.is_users:
             for call in reversed(calls):
                 if call.calls_users:

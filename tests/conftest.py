@@ -11,6 +11,8 @@ from hypothesis import settings
 from lightning_treeprof import _patches
 from lightning_treeprof import _torch_private as torch_private
 from lightning_treeprof._collectors import modules
+from lightning_treeprof._collectors.base import Collector
+from lightning_treeprof._collectors.functions.collector import FunctionCollector
 from lightning_treeprof._events.active import active
 
 os.environ["TREEPROF_STRICT"] = "1"
@@ -64,7 +66,14 @@ def lenient(monkeypatch):
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def clock(clock_with_functions, monkeypatch):
+    """No step is taken to time functions, so that all of them count in the sums."""
+    monkeypatch.setattr(FunctionCollector, "wants_inspection", Collector.wants_inspection)
+    return clock_with_functions
+
+
+@pytest.fixture
+def clock_with_functions(monkeypatch):
     """Profilers made in the test read this clock, and planted delays move it without waiting."""
     import jobs
 

@@ -179,9 +179,18 @@ def train_step(model, optimizer=None):
         optimizer.step()
 
 
-def rows(report, phase="train", tree="steps"):
-    """Rows by their path below the root, joined with slashes."""
-    return {"/".join(r["path"][1:]): r for r in report.rows() if (r["phase"], r["tree"]) == (phase, tree)}
+def rows(report, phase="train", tree="steps", *, functions=False):
+    """Rows by their path below the root, joined with slashes. Functions count as their row's self time."""
+    found, owners = {}, {}
+    for row in report.rows():
+        if (row["phase"], row["tree"]) != (phase, tree):
+            continue
+        if row["kind"] == "function" and tree != "worker" and not functions:
+            owner = owners[row["path"]] = owners[row["path"][:-1]]
+            owner["self_cpu_ms"] += row["self_cpu_ms"]
+        else:
+            owners[row["path"]] = found["/".join(row["path"][1:])] = dict(row)
+    return found
 
 
 def self_ms(report, phase="train", tree="steps"):

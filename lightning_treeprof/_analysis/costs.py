@@ -10,6 +10,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from .._record.model import SELF, UNSAMPLED, Key, Path, Row, Tree
+from .functions import without_functions
 
 CPU, CUDA = "cpu", "cuda"
 
@@ -62,6 +63,7 @@ def row_name(tree: Tree, index: int) -> str:
 @lru_cache(maxsize=4)
 def costs_of(steps: Tree | None, sampled: Tree | None, clock: str) -> Costs:
     """Costliest first."""
+    steps, sampled = steps and without_functions(steps), sampled and without_functions(sampled)
     found: Costs = {}
     if clock == CPU and steps and sampled:
         _add_host_times(found, steps, sampled)

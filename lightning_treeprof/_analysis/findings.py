@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from .._record.model import UNSAMPLED, Earlier, Key, Record
+from .._record.model import UNSAMPLED, Earlier, Key, Record, file_and_line
 from .costs import CUDA, Cost, Costs, standard_error
+from .functions import costliest_function
 from .metrics import Metrics
 from .rows import row_identity
 
@@ -20,6 +21,8 @@ _NOTABLE_MS = 0.5
 _SIBLING_RATIO = 4.0
 _CHANGE_RATIO = 1.5
 _SIGMAS = 4.0
+# A function is named if it has this much of a row's self time.
+_FUNCTION_SHARE = 0.3
 
 
 class Finding(NamedTuple):
@@ -128,6 +131,8 @@ def _evidence(record: Record, finding: Finding) -> Iterator[str]:
         yield f"new this epoch; was {was:.{2 if was < 1 else 1}f}" if was else "new this epoch"
     if finding.stands_out and finding.sibling_ratio:
         yield f"{finding.sibling_ratio:.0f}x its siblings"
+    if finding.clock != CUDA:
+        yield from _function(record, cost)
     if row.kind == "data" and record.workers is not None:
         yield f"num_workers={record.workers}"
     if row.kind == "comm":
@@ -140,3 +145,13 @@ def _evidence(record: Record, finding: Finding) -> Iterator[str]:
         yield "partly hidden by GPU work"
     if cost.tree.epoch != record.epoch:
         yield f"in epoch {cost.tree.epoch}"
+
+
+def _function(record: Record, cost: Cost) -> Iterator[str]:
+    """The tree of all steps may know of a function that the samples missed."""
+    trees = [record.find(record.phase, "steps"), record.module_tree]
+    for tree in filter(None, trees[::-1] if cost.tree.tree == "sampled" else trees):
+        row, ms = costliest_function(tree, cost.tree.paths[cost.index]) or (None, 0)
+        if row and row.source and _FUNCTION_SHARE * cost.ms <= ms <= 1.5 * cost.ms:
+            yield f"{min(1, ms / cost.ms):.0%} in {row.name} ({file_and_line(row.source)})"
+            return

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from .._record.model import Path, Record, Row, Tree, is_additive
+from .functions import without_functions
 
 
 def pooled(records: Sequence[Record]) -> Record:
@@ -15,7 +16,7 @@ def pooled(records: Sequence[Record]) -> Record:
         return last
     phase = next((record.phase for record in records if record.phase != "warmup"), last.phase)
     groups = ([t for record in records if (t := record.find(phase, name))] for name in ("steps", "sampled"))
-    trees = tuple(_pooled_tree(group, last.epoch) for group in groups if group)
+    trees = tuple(_pooled_tree(list(map(without_functions, group)), last.epoch) for group in groups if group)
     return structs.replace(last, trees=trees, latest=None, earlier=())
 
 

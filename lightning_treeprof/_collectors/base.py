@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from .._events.active import RunLog
+from .._events.call_tree import Node
 from .._events.log import Observer
 from .._events.rows import SampledTree
 from .._events.stats import Timings
 from .._events.step import Step
 from .._events.totals import Totals
 from .._options import Options
-from .._record.model import Tree
+from .._record.model import Row, Tree
 from .._windows import Window
 
 
@@ -54,6 +55,8 @@ class Draft:
     overhead_ns: dict[str, float]
     trees: list[Tree] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Rows to split off the self time of others, by phase and tree. See `rows.split`.
+    splits: dict[tuple[str, str], dict[Node, list[Row]]] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)  # of the `Record`
 
 
@@ -100,6 +103,12 @@ class Collector:
     def wants_inspection(self, step: Step) -> Need:
         """After `finish`: whether it wants to be among the `inspectors` of a later step like this one."""
         return Need.NONE
+
+    def slow_step(self, step: Step, timings: Timings, totals: Totals) -> None:
+        """A step, or a stretch that turned out to be none, took far longer than usual. `totals` have it."""
+
+    def between(self) -> None:
+        """A stretch outside any step begins."""
 
     def flush(self, *, wait: bool) -> None:
         """Take in results that arrive after their step."""

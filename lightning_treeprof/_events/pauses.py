@@ -66,6 +66,17 @@ class Pauses:
                 pauses.append(Pause(starts.pop(label), now, label))
         return sorted(pauses, key=lambda pause: pause.start)
 
+    def collecting_ns(self, since: int, now: int) -> int:
+        """The time in garbage collections between these two, with that of one that is still going on."""
+        total, end = 0, now
+        for stamp, thread, label, is_start in reversed(self._stamps.copy()):
+            if label is GC and thread in self.threads:
+                total += max(0, min(end, now) - max(stamp, since)) if is_start else 0
+                end = stamp
+                if stamp < since:
+                    break
+        return total
+
     def forget_before(self, now: int) -> None:
         while self._stamps and self._stamps[0][0] < now:
             self._stamps.popleft()

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from .._collectors.base import Collector, Need
 from .._events.step import Step
 
-# None comes before the run has had this many steps, so that a short run keeps all its times.
+# None comes before the run has had this many steps, so that a short run keeps all its times. A collector
+# that takes times has at most one in this many of a loop's steps.
 _SETTLED_STEPS = 8
 # The first few urgent ones come at once. Any other waits until it costs no more than this share of the run.
 _FREE = 3
@@ -48,7 +49,8 @@ class Inspections:
             return ()
         accounts = self._accounts[step.loop, expects_optimizer]
         due = [collector for collector, account in accounts.items() if account.due_at <= step.start_ns]
-        return tuple([collector for collector in due if collector.only_counts] or due[:1])
+        timing = [c for c in due if step.index >= _SETTLED_STEPS * (accounts[c].taken + 1)]
+        return tuple([collector for collector in due if collector.only_counts] or timing[:1])
 
     def next_at(self, loop: str) -> float:
         accounts = (*self._accounts[loop, True].values(), *self._accounts[loop, False].values())

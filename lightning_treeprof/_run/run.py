@@ -49,9 +49,10 @@ class Run:
         self._job = job
         self._step: Step | None = None
         # Planning each step would cost more than timing it, so ordinary ones are planned many at a time:
-        # how many more need no plan, until when, and those of which the sampler has yet to hear.
+        # how many more need no plan, until when, unless one is how slow, and those of which the sampler
+        # has yet to hear.
         self._skip = 0
-        self._skip_until = 0.0
+        self._skip_until = self._slow_ns = 0.0
         self._skipped: list[Step] = []
         self._observers: list[Observer] = []
         self._collectors: list[Collector] = []
@@ -60,7 +61,7 @@ class Run:
         self._polls = Polls(self._collectors, job.phases[0])
         self._spent_ns = 0.0  # beyond what this epoch's log shows
         self._planning_ns = self._compilations = 0
-        self._has_closed_an_epoch = self._has_closed_the_last = False
+        self._has_closed_an_epoch = self._has_closed_the_last = self._is_between = False
         self._undo = ExitStack()
         with ExitStack() as on_failure:
             on_failure.callback(self._undo.close)
@@ -107,7 +108,8 @@ class Run:
         try:
             step = Step(phase, phase, now := log.clock())
             is_usual = ended is not None and ended.counted and ended.loop == phase and not last
-            if ended and is_usual and self._skip > 0 and now < self._skip_until and not log.failed:
+            is_in_time = ended and now < self._skip_until and now - ended.start_ns < self._slow_ns
+            if ended and is_usual and is_in_time and self._skip > 0 and not log.failed:
                 self._skip -= 1
                 log.end_step(ended, now)
                 self._skipped.append(ended)
@@ -146,6 +148,7 @@ class Run:
                 self._polls.steps_left(step),
             )
             self._skip = self._sampler.steps_to_skip(int(until_chores) - 1)
+            self._slow_ns = self._sampler.slow_step_ns
             self._skip_until = min(
                 self._reduce_at, self._interim.deadline, self._inspections.next_at(step.loop)
             )
@@ -169,10 +172,14 @@ class Run:
 
     def between(self) -> None:
         """End the step, with no other to follow at once."""
-        if self._step is not None:
+        if self._step is not None or not self._is_between:
             with self._own_time() as now:
                 if self.running:
-                    self._end_step(now)
+                    if self._step is not None:
+                        self._end_step(now)
+                    self._is_between = True
+                    for collector in self._collectors:
+                        collector.between()
 
     def _end_step(self, now: int) -> bool:
         """Returns whether that took some work."""
@@ -189,7 +196,11 @@ class Run:
         for earlier in skipped:
             self._sampler.step_done(earlier.end_ns - earlier.start_ns, earlier.stepped, not compiled)
             self._sampler.wants(earlier.phase, first=False, last=False)
-        usual_ns = self._sampler.usual_step_ns
+        usual_ns, self._is_between = self._sampler.usual_step_ns, False
+        if is_slow := now - step.start_ns > self._sampler.slow_step_ns and not step.is_probed:
+            reducer = log.reduce()
+            for collector in self._collectors:
+                collector.slow_step(step, reducer.last_step, reducer.totals)
         if step.counted:
             self._batches[step.loop] += 1
             self._sampler.step_done(now - step.start_ns, step.stepped, not (compiled or step.is_probed))
@@ -197,7 +208,7 @@ class Run:
             self._finish_observed(step, usual_ns, now)
         if step.counted and self._options.windows:
             self._schedule.after_step(step.loop, step.stepped)
-        return step.observed or bool(skipped)
+        return step.observed or is_slow or bool(skipped)
 
     def _do_chores(self, step: Step, now: int) -> bool:
         """Returns whether there were any."""

@@ -1,5 +1,6 @@
 """Which steps to sample, so that the whole cost of profiling stays within the budget."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -19,6 +20,8 @@ _RUN_UP_STEPS = 8
 # Any epoch gets one once its steps prove slower than those of the last sampled epoch.
 _SLOWER_STEPS = 5
 _SLOWER_FACTOR, _SLOWER_NS = 1.15, 1_000_000
+# A single step is slow if it takes this multiple of the usual, and this much more.
+_SLOW_FACTOR, _SLOW_NS = 1.25, 5_000_000
 
 
 @dataclass(slots=True)
@@ -169,6 +172,11 @@ class Sampler:
     @property
     def usual_step_ns(self) -> float:
         return self._series.step_ns
+
+    @property
+    def slow_step_ns(self) -> float:
+        usual_ns = self._series.step_ns
+        return _SLOW_FACTOR * usual_ns + _SLOW_NS if usual_ns and self._phase in STEP_PHASES else math.inf
 
     def new_epoch(self, last_wall_ns: int) -> None:
         self._last_epoch_ns, self._rest_ns = last_wall_ns, max(0, last_wall_ns - self._trained_ns)

@@ -39,6 +39,7 @@ class Snapshots:
         if totals.between:
             between = rows.rows_of_timings(root, totals.between, "between")
             trees.append(Tree("between", "steps", 1, between, epoch, host_steps=1))
+        trees = [self._split(tree, draft) for tree in trees]
         main = totals.phases.get(job.phases[0])
         threads = log.other_threads.tree(job.phases[0], main.stats.steps if main else 0, epoch)
         record = Record(
@@ -65,3 +66,13 @@ class Snapshots:
         if log.has_unclosed_calls or log.other_threads.has_unclosed_calls:
             notes.append(f"Regions are entered and never left. Those over {MAX_CARRIED} deep are ended.")
         return replace(record, notes=tuple(notes))
+
+    def _split(self, tree: Tree, draft: Draft) -> Tree:
+        if not (parts := draft.splits.get((tree.phase, tree.tree))):
+            return tree
+        if tree.tree == "sampled":
+            nodes = next(sampled.nodes for sampled in draft.sampled if sampled.phase == tree.phase)
+        else:
+            phase = draft.totals.phases.get(tree.phase)
+            nodes = rows.exact_nodes(self._log.tree.root, phase.stats.rows if phase else draft.totals.between)
+        return rows.split(tree, nodes, parts)

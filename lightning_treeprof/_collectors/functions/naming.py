@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 
-from ..._events.call_tree import unique_name
+from ..._events.call_tree import Node, unique_name
 from ..._record.model import Row
-from .stacks import TORCH, Origin, Stack
+from .stacks import TORCH, Function, Origin, Stack
 
 # The functions from a row down to the one that ran: all the user's, one call from the row's own code, or all
 # a library's. The row's own code has the empty path.
@@ -20,14 +20,16 @@ _MOST_ADDED = 0.85
 # What runs in these says no more than the row does: a layer's kernel, autograd's engine, a wait for workers.
 _PLAIN_FOLDERS = (f"{TORCH}nn", f"{TORCH}autograd")
 _PLAIN_FUNCTIONS = ("_try_get_data", "_engine_run_backward")
+_METHODS = {"module": "forward", "data": "__next__", "optimizer": "step"}
 
 
 def paths_of(
     stacks: Mapping[Stack, float], around: Stack, own: Container[str] = (), *, names_loop: bool = False
 ) -> dict[Path, float]:
-    """`around` is the stack in which the row began, and `own` has the source of the row's own function.
+    """`around` is the stack in which the row began, and `own` tells the row's own function.
 
-    With `names_loop`, a library's function that runs around the row is named as well.
+    That is its source, or for a library's function also its bare name. With `names_loop`, the library's
+    functions that run around the row are named as well.
     """
     paths: dict[Path, float] = {}
     for stack, ns in stacks.items():
@@ -43,9 +45,7 @@ def _path(stack: Stack, around: Stack, own: Container[str], names_loop: bool) ->
             break
         start += 1
     if own:
-        start = next(
-            (n for n, function in enumerate(stack[start:], start + 1) if function.source in own), start
-        )
+        start = next((n for n, f in enumerate(stack[start:], start + 1) if is_own(f, own)), start)
     inner = stack[start:]
     # Recursion folds into its first call.
     if users := tuple(dict.fromkeys(function for function in inner if function.origin is Origin.USER)):
@@ -54,9 +54,28 @@ def _path(stack: Stack, around: Stack, own: Container[str], names_loop: bool) ->
         return inner[:1]
     if any(function.name.endswith(_PLAIN_FUNCTIONS) for function in inner):
         return ()
-    if names_loop and start and stack[start - 1].origin is Origin.LIBRARY:
-        inner = stack[start - 1 :]
+    if names_loop:
+        inner = (*(f for f in stack[:start][-2:] if f.origin is Origin.LIBRARY), *inner)
     return tuple(function for function in inner if not function.file.startswith(_PLAIN_FOLDERS))
+
+
+def is_own(function: Function, own: Container[str]) -> bool:
+    is_librarys = function.origin is not Origin.USER
+    return (is_librarys and function.name.rpartition(".")[2] in own) or function.source in own
+
+
+def own_function(node: Node) -> set[str]:
+    """For `paths_of`. A row of these kinds stands for a method of that name."""
+    method = _METHODS.get(node.label.kind) if node.direction != "backward" else None
+    return set(filter(None, [node.label.source, method]))
+
+
+def scaled(times: Times, factor: float) -> Times:
+    return {path: ns * factor for path, ns in times.items()}
+
+
+def added(first: Times, second: Times) -> Times:
+    return {path: first.get(path, 0) + second.get(path, 0) for path in {**first, **second}}
 
 
 def corrected(times: Times, slowed: Times, true_ns: float) -> Times:

@@ -1,0 +1,181 @@
+"""The functions that run now and then: in slow steps, and in stretches that are no ordinary step."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ..._events.active import RunLog
+from ..._events.call_tree import Node
+from ..._events.stats import Stats, Timings, merge
+from ..._events.step import Step
+from ..._events.totals import Totals
+from ..._record.model import SlowRow
+from .call_sites import CallSites
+from .naming import Times, added, is_own, own_function, paths_of
+from .profiles import at_most
+from .sampler import Key, StackSampler
+from .stacks import Place, Stack, outwards
+from .steady import rows_around
+
+# The sampler cannot resolve less.
+LEAST_NS = 5_000_000
+# A row's slow steps are watched for if they take this share of the time.
+_LEAST_SHARE = 0.03
+_FIRST_WATCH_STEPS = 120
+_SAMPLES_A_SLOW_STEP = 8
+# So many of a row's slow steps are sampled in an epoch, while watching is within the sampler's allowance.
+_WATCHED_SLOW_STEPS = 3
+_FREE_NS = 5_000_000
+_MAX_STEPS_KEPT, _MAX_ROWS_KEPT = 100, 10
+
+Stacks = dict[Node, Counter[Stack]]
+
+
+class _Slow(NamedTuple):
+    """The steps of an epoch in which one row was slow."""
+
+    number: int = 0
+    self_ns: int = 0
+    steps: tuple[int, ...] = ()
+    sampled: int = 0
+
+    def excess_ns(self, stats: Stats, node: Node) -> int:
+        """Over what the row takes in the other steps."""
+        others_ns, others = stats.rows[node].self_ns - self.self_ns, stats.steps - self.number
+        return max(0, self.self_ns - self.number * others_ns // others) if others > 0 <= others_ns else 0
+
+
+class RareFunctions:
+    """A slow step's excess is known exactly, row by row. Samples of some such steps say whose it is.
+
+    Its dictionaries are replaced and never changed, so that any thread may read them.
+    """
+
+    def __init__(self, log: RunLog, sampler: StackSampler, sites: CallSites) -> None:
+        self._places = Place()
+        self._loop: Stack = ()
+        self._log = log
+        self._sampler = sampler
+        self._sites = sites
+        self._slow: dict[tuple[str, Node], _Slow] = {}
+        self._sampled: dict[tuple[str, Node], Times] = {}
+        self._last_step: dict[tuple[str, Node], int] = {}
+        # This epoch's samples of steps that came to nothing, and of a sole step.
+        self._uncounted: dict[Key, int] = {}
+        self._sole: dict[Key, int] = {}
+
+    def note_loop(self) -> None:
+        """The functions that are running now are around every row."""
+        self._loop = self._places.leading_to(outwards(sys._getframe())).stack
+
+    def add_slow_step(self, step: Step, timings: Timings, totals: Totals) -> None:
+        samples = self._sampler.take(between=False)
+        mine = {key: ns for key, ns in samples.items() if key.step is step}
+        if not step.counted:
+            self._uncounted = self._uncounted | mine
+            return
+        stats, stacks = totals.phases[step.phase].stats, by_row(mine)
+        others = {key: ns for key, ns in samples.items() if key.step and key.step.phase == step.phase}
+        others = {key: ns for key, ns in others.items() if key.step is not step}
+        for node, timing in merge(timings, {}, without_modules=True).items():
+            if timing.self_ns < LEAST_NS or node.label.kind in ("profiler", "compile"):
+                continue
+            old = self._slow.get(key := (step.phase, node), _Slow())
+            new = old._replace(number=old.number + 1, self_ns=old.self_ns + timing.self_ns)
+            excess_ns = new.excess_ns(stats, node) - old.excess_ns(stats, node)
+            if excess_ns < max(LEAST_NS, 0.1 * (step.end_ns - step.start_ns)):
+                continue
+            if node in stacks:
+                self._add_samples(key, stacks[node], others, is_first=not old.sampled)
+            steps = (*old.steps, step.index)[:_MAX_STEPS_KEPT]
+            new = new._replace(steps=steps, sampled=old.sampled + (node in stacks))
+            self._slow = self._slow | {key: new}
+            self._plan_watch(key, excess_ns, totals.mean_step_ns(step.phase) or 0)
+
+    def _add_samples(
+        self, key: tuple[str, Node], stacks: Counter[Stack], others: dict[Key, int], *, is_first: bool
+    ) -> None:
+        """What the row also runs in the other steps is no part of the excess."""
+        phase, node = key
+        self._sites.note(phase, node.name, stacks.items(), self._log.epoch)
+        steps = len({other.step for other in others})
+        usual = self._paths(node, by_row(others).get(node, {}))
+        times = {
+            path: ns - usual_ns
+            for path, ns in self._paths(node, stacks).items()
+            if (usual_ns := usual.get(path, 0) / (steps or 1)) < ns / 2
+        }
+        self._sampled = self._sampled | {key: added({} if is_first else self._sampled[key], times)}
+
+    def _plan_watch(self, key: tuple[str, Node], excess_ns: int, step_ns: float) -> None:
+        log, sampler = self._log, self._sampler
+        gap, self._last_step[key] = log.steps - self._last_step.get(key, 0), log.steps
+        can_watch = not sampler.is_watching and sampler.watching_ns < sampler.allowance(_FREE_NS)
+        if self._slow[key].sampled >= _WATCHED_SLOW_STEPS:
+            if self._slow[key].sampled == _WATCHED_SLOW_STEPS:
+                sampler.end_watch()
+        elif excess_ns > _LEAST_SHARE * gap * step_ns and can_watch:
+            sampler.watch(key[0], max(_FIRST_WATCH_STEPS, 4 * gap), excess_ns // _SAMPLES_A_SLOW_STEP)
+
+    def _paths(self, node: Node, stacks: Mapping[Stack, int]) -> Times:
+        """A sample does not say where its row began: inside the last function that is an outer row's own."""
+        owns = [own_function(row) for row in rows_around(node)]
+        outer = {name for own in owns[1:] for name in own if ":" in name} | (owns[0] & {"forward"})
+        times: Times = {}
+        for stack, ns in stacks.items():
+            depth = max((n for n, function in enumerate(stack, 1) if is_own(function, outer)), default=0)
+            around = stack[:depth] or self._loop
+            times = added(times, paths_of({stack: ns}, around, owns[0], names_loop=node.parent is None))
+        return times
+
+    def in_slow_steps(self, phase: str, stats: Stats, node: Node) -> tuple[int, Times]:
+        """The row's excess in this epoch's slow steps, and as much of it as is known by function."""
+        slow = self._slow.get((phase, node))
+        excess_ns = slow.excess_ns(stats, node) if slow else 0
+        return excess_ns, at_most(self._sampled.get((phase, node), {}), excess_ns, fill=True)
+
+    def slow_rows(self, totals: Totals) -> tuple[SlowRow, ...]:
+        rows = []
+        for (name, node), slow in self._slow.items():
+            if (phase := totals.phases.get(name)) and node in phase.stats.rows:
+                excess_ns, times = self.in_slow_steps(name, phase.stats, node)
+                path = max(times, key=times.__getitem__, default=())
+                named = (path[-1].name, path[-1].source) if path else (None, None)
+                rows.append(SlowRow(name, node.name, slow.number, excess_ns, slow.steps, *named))
+        return tuple(sorted(rows, key=lambda row: -row.excess_ns)[:_MAX_ROWS_KEPT])
+
+    def end_observed_step(self, step: Step) -> None:
+        """Only a block that never ended a batch is still `sole`."""
+        if step.sole:
+            self._sole = {
+                key: ns for key, ns in self._sampler.take(between=False).items() if key.step is step
+            }
+        elif not self._sampler.is_watching:
+            self._sampler.take(between=False)
+
+    def sole(self, phase: str) -> dict[Key, int]:
+        return {key: ns for key, ns in self._sole.items() if key.step and key.step.phase == phase}
+
+    def between(self) -> dict[Key, int]:
+        samples = {key: ns for key, ns in self._sampler.samples.copy().items() if key.step is None}
+        return samples | self._uncounted
+
+    def fitted(
+        self, samples: Mapping[Key, int], self_ns: Mapping[Node, int], *, with_modules: bool = False
+    ) -> Iterator[tuple[Node, Times]]:
+        """Each row's samples, if they cover most of its true time."""
+        for node, stacks in by_row(samples, with_modules).items():
+            if (true_ns := self_ns.get(node, 0)) >= LEAST_NS and stacks.total() >= true_ns / 2:
+                yield node, at_most(self._paths(node, stacks), true_ns, fill=stacks.total() > 0.8 * true_ns)
+
+    def new_epoch(self) -> None:
+        self._slow, self._uncounted, self._sole = {}, {}, {}
+        self._sampler.take(between=True)
+
+
+def by_row(samples: Mapping[Key, int], with_modules: bool = False) -> Stacks:
+    stacks: Stacks = {}
+    for key, ns in samples.items():
+        stacks.setdefault(key.node if with_modules else key.node.unsampled, Counter())[key.place.stack] += ns
+    return stacks

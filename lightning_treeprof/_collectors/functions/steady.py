@@ -1,0 +1,173 @@
+"""The functions that run step after step: which rows to time, and what their timings were."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+
+from ..._events.call_tree import Node
+from ..._events.stats import Timings
+from ..base import Need
+from .call_sites import collects, waits_for_gpu
+from .naming import Times, added, corrected, own_function, paths_of
+from .profiles import TIMINGS, Profile, with_timing
+from .stacks import Stack, is_users
+from .timed_step import TimedRow
+
+# A row is broken down if its self time is this share of the step. The step's own has no name at all.
+_LEAST_SHARE, _LEAST_ROOT_SHARE = 0.05, 0.015
+# The timer cannot resolve a row shorter than this.
+_LEAST_NS = 100_000
+# These rows say what they are, and hold none of the user's Python.
+PAUSES = ("profiler", "gc", "compile")
+PLAIN_KINDS = (*PAUSES, "comm", "sync", "overflow")
+_USUAL_SAMPLES = 3
+
+
+def least_share(node: Node) -> float:
+    return _LEAST_SHARE if node.parent else _LEAST_ROOT_SHARE
+
+
+class Usual:
+    """The last few samples of one phase: of its steps that step an optimizer, or of those that do not."""
+
+    def __init__(self, samples: tuple[dict[Node, int], ...] = ()) -> None:
+        self._samples = samples
+        lengths = [sum(ns for node, ns in s.items() if node.label.kind not in PAUSES) for s in samples]
+        self.step_ns = statistics.median_low(lengths or [0])
+        self.is_settled = len(samples) == _USUAL_SAMPLES
+
+    def after(self, timings: Timings) -> "Usual":
+        return Usual(({node: t.self_ns for node, t in timings.items()}, *self._samples)[:_USUAL_SAMPLES])
+
+    def of(self, node: Node) -> float:
+        return statistics.median_low([sample.get(node, 0) for sample in self._samples] or [0])
+
+    def last(self, node: Node) -> float:
+        return self._samples[0].get(node, 0)
+
+    def costly(self, margin: float = 1.0) -> set[Node]:
+        """The rows that pass this part of their bar in any of the samples."""
+        least_ns = max(_LEAST_NS, margin * _LEAST_ROOT_SHARE * self.step_ns)
+        return {
+            node
+            for sample in self._samples
+            for node, ns in sample.items()
+            if ns >= least_ns and ns >= margin * least_share(node) * self.step_ns
+        }
+
+    def users_hooks(self) -> set[Node]:
+        nodes = (node for node in self._samples[0] if not node.sampled_only)
+        return {node for node in nodes if not node.parent or is_users(node.label.source or __file__)}
+
+
+class SteadyFunctions:
+    """Of one phase. `profiles` is replaced and never changed, so that any thread may read it."""
+
+    def __init__(self) -> None:
+        self.usual: dict[bool, Usual] = {}
+        self.profiles: dict[Node, list[Profile]] = {}
+        # A timed step of warm-up, which says little until samples show what its rows should have taken.
+        self.warm_up: tuple[dict[Node, TimedRow], Timings, bool] | None = None
+        # The rows that cannot be timed. Of a pause, that its callers have been looked for.
+        self._tried: set[Node] = set()
+
+    def add_sample(self, stepped: bool, timings: Timings) -> None:
+        self.usual = {**self.usual, stepped: self.usual.get(stepped, Usual()).after(timings)}
+        if warm_up := self.warm_up:
+            self.add_timings(stepped, *warm_up, replace=True)
+            self.warm_up = None if self.usual[stepped].is_settled else warm_up
+
+    def usual_ns(self, node: Node) -> float:
+        return max((usual.of(node) for usual in self.usual.values()), default=0)
+
+    def rows_to_time(self, *, on_gpu: bool) -> set[Node]:
+        """With those that noise may yet lift over the bar, and those that may hold a notable call."""
+        nodes = {node for usual in self.usual.values() for node in usual.costly(0.5) | usual.users_hooks()}
+        return {node for node in nodes - self._tried if _can_time(node, on_gpu)}
+
+    def need(self, stepped: bool, *, on_gpu: bool) -> Need:
+        if (usual := self.usual.get(stepped)) is None:
+            return Need.NONE
+        costly = usual.costly() - self._tried
+        rows = [node for node in costly if _can_time(node, on_gpu)]
+        if any(node.label.kind == "gc" and usual.of(node) for node in costly):
+            return Need.URGENT
+        if not all(self._is_known(node, usual) for node in rows):
+            return Need.URGENT
+        return Need.REFRESH if rows else Need.NONE
+
+    def _is_known(self, node: Node, usual: Usual) -> bool:
+        bar_ns, profiles = _LEAST_SHARE * usual.step_ns, self.profiles.get(node, ())
+        for ns in {usual.of(node), usual.last(node)}:
+            profile = next((p for p in profiles if p.is_like(ns) or abs(p.ns - ns) < bar_ns / 2), None)
+            if profile is None and ns >= least_share(node) * usual.step_ns:
+                return False
+            # The user's own functions are worth more than one look.
+            if profile and profile.users_ns >= bar_ns / 2 and len(profile.timings) < TIMINGS:
+                return False
+        return True
+
+    def add_timings(
+        self,
+        stepped: bool,
+        rows: dict[Node, TimedRow],
+        timings: Timings,
+        on_gpu: bool,
+        *,
+        replace: bool = False,
+    ) -> None:
+        usual = self.usual.get(stepped, Usual())
+        self._tried |= {node for node, row in rows.items() if not row.is_whole}
+        self._tried |= {node for node in timings if node.label.kind == "gc" and usual.of(node)}
+        # The timer counts a pause as part of the function that it interrupts, unless that asked for it.
+        paused_ns = sum(t.self_ns for node, t in timings.items() if node.label.kind in ("gc", "compile"))
+        paused_ns -= sum(ns for row in rows.values() for stack, ns in stacks_in(row) if collects(stack))
+        if paused_ns > 2 * _LEAST_SHARE * usual.step_ns:
+            return
+        profiles = {} if replace else dict(self.profiles)
+        for node, row in rows.items():
+            if row.is_whole:
+                # A row that has changed is as the last sample had it.
+                ns = sum(ns for _, ns in stacks_in(row))
+                usual_ns = min(usual.of(node), usual.last(node), key=lambda other: abs(other - ns))
+                times, slowed, waits = _paths(node, row)
+                times = corrected(times, slowed, usual_ns)
+                profiles[node] = with_timing(profiles.get(node, ()), times, waits if on_gpu else {}, usual_ns)
+        self.profiles = profiles
+
+
+def rows_worth_timing(timings: Timings, *, on_gpu: bool) -> set[Node]:
+    """For want of a sample, from a step that may have been far longer than usual."""
+    return {
+        node for node, timing in timings.items() if timing.self_ns >= _LEAST_NS and _can_time(node, on_gpu)
+    }
+
+
+def _can_time(node: Node, on_gpu: bool) -> bool:
+    """On a GPU, backward runs in another thread."""
+    if node.label.kind in PLAIN_KINDS or (on_gpu and node.direction == "backward"):
+        return False
+    return not any(row.label.compiled for row in rows_around(node))
+
+
+def rows_around(node: Node | None) -> Iterator[Node]:
+    while node is not None:
+        yield node
+        node = node.parent
+
+
+def stacks_in(row: TimedRow) -> Iterator[tuple[Stack, int]]:
+    for timed in row.visits.values():
+        yield from timed.ns.items()
+
+
+def _paths(node: Node, row: TimedRow) -> list[Times]:
+    """The row's times, the part of them that the timer slowed, and the part that waits for a GPU."""
+    sums: list[Times] = [{}, {}, {}]
+    for around, timed in row.visits.items():
+        stacks = Counter({stack: ns for stack, ns in timed.ns.items() if not collects(stack)})
+        waits = {stack: ns for stack, ns in stacks.items() if waits_for_gpu(stack)}
+        for index, part in enumerate((stacks, timed.slowed_ns, waits)):
+            paths = paths_of(part, around, own_function(node), names_loop=node.parent is None)
+            sums[index] = added(sums[index], paths)
+    return sums

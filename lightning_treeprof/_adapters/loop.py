@@ -6,11 +6,9 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from .. import _checks as check
 from .._collectors.gpu import devices
@@ -27,7 +25,7 @@ from .._run.ranks import find_ranks
 from .._run.run import Run
 from .._torch_private import never_compiled
 from .._windows import Capture, Ops
-from .optimizer_scope import time_optimizers
+from .optimizer_scope import Optimizers, time_optimizers
 
 _NO_CUDA = "use_cuda=True, but there is no CUDA device, so GPU times are absent."
 _NOTHING = Record("loop", run_id="", epoch=0, rank=0, complete=False, started=0.0, trees=())
@@ -101,7 +99,7 @@ class profile:
         faults = Faults()
         try:
             with faults.guard("starting to profile"):
-                optimizers: WeakSet[Optimizer] = WeakSet()
+                optimizers = Optimizers()
                 self._run = run = Run(self._options, self._describe_job(faults, optimizers), faults)
                 time_optimizers(run, optimizers)
                 run.step("train", sole=True)
@@ -109,7 +107,7 @@ class profile:
             self._stop(complete=False)
             raise
 
-    def _describe_job(self, faults: Faults, optimizers: Iterable[Optimizer]) -> Job:
+    def _describe_job(self, faults: Faults, optimizers: Optimizers) -> Job:
         dirpath = self._options.dirpath
         lacks_cuda = self._use_cuda and not torch.cuda.is_available()
         return Job(
@@ -122,7 +120,7 @@ class profile:
             outputs=Outputs(None if dirpath is None else os.fspath(dirpath)),
             notes=[_NO_CUDA] if lacks_cuda else [],
             handles_sigterm=False,
-            optimizers=lambda: list(optimizers),
+            optimizers=lambda: list(optimizers.values()),
         )
 
     def stop(self) -> None:

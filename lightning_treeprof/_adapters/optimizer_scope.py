@@ -7,7 +7,7 @@ import functools
 import sys
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -20,7 +20,10 @@ from .._patches import Entry, Function, Wrapped
 from .._run.run import Run
 from .._torch_private import OPTIMIZER_SCOPE, never_compiled
 
-_runs: dict[RunLog | None, tuple[Run, "WeakSet[Optimizer]"]] = {}
+# By their ids, since one may be unhashable.
+Optimizers = WeakValueDictionary[int, Optimizer]
+
+_runs: dict[RunLog | None, tuple[Run, Optimizers]] = {}
 
 
 def _wrap(method: Function, *, opens: bool) -> Function:
@@ -33,7 +36,7 @@ def _wrap(method: Function, *, opens: bool) -> Function:
             run, optimizers = found
             # The caller is torch's wrapper around `step`.
             if opens and isinstance(optimizer := sys._getframe(1).f_locals.get("self"), Optimizer):
-                optimizers.add(optimizer)
+                optimizers[id(optimizer)] = optimizer
             run.optimizer_stepped()
             mark(EventLog.open if opens else EventLog.close, OPTIMIZER)
         return result
@@ -46,6 +49,6 @@ _ENTER = Wrapped(_SCOPE, "__enter__", partial(_wrap, opens=True))
 _EXIT = Wrapped(_SCOPE, "__exit__", partial(_wrap, opens=False))
 
 
-def time_optimizers(run: Run, optimizers: "WeakSet[Optimizer]") -> None:
+def time_optimizers(run: Run, optimizers: Optimizers) -> None:
     """Each that steps is added to `optimizers`."""
     run.hold(_ENTER, _EXIT, Entry(_runs, run.log, (run, optimizers)))

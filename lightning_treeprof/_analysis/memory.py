@@ -12,6 +12,8 @@ from .._record.model import Holder, MemoryReading, Record
 ALLOCATED, RESIDENT = "allocated", "resident"
 
 _LEAST_READINGS = 8
+# Tensors explain growth if their size is within this factor of it.
+_EXPLAINS = 4
 # Growth over the readings that is worth a remark. The heap's own caching moves the process's size.
 _NOTABLE_BYTES = {ALLOCATED: 1e6, RESIDENT: 50e6}
 
@@ -50,9 +52,12 @@ def leaking_row(record: Record) -> Holder | None:
     """The row whose tensors stay, if they explain a good part of the growth."""
     growth = growth_of(record.memory_readings)
     per_step = next((growth[name].per_step for name in (ALLOCATED, RESIDENT) if name in growth), None)
-    retained = record.memory.retained if record.memory else ()
-    is_explained = per_step and 0 < per_step < 2 * sum(holder.bytes for holder in retained)
-    return retained[0] if is_explained else None
+    # One that is far larger than a step's growth was set up once.
+    retained = record.memory.retained if record.memory and per_step else ()
+    found = [holder for holder in retained if holder.bytes <= _EXPLAINS * (per_step or 0)]
+    return (
+        found[0] if found and _EXPLAINS * sum(holder.bytes for holder in found) >= (per_step or 0) else None
+    )
 
 
 def peak_dict(record: Record) -> dict[str, int | None] | None:

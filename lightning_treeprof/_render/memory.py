@@ -1,21 +1,22 @@
-"""What a report's header says of memory: one line, one more for a leak, and a few if it ran out."""
+"""What a report's header says of memory: two lines at most, or a few if it ran out."""
+
+from rich.cells import cell_len
 
 from .._analysis.memory import ALLOCATED, growth_of, leaking_row
-from .._record.model import Memory, OutOfMemory, Record
+from .._record.model import Memory, OutOfMemory, Record, file_and_line
 from .lines import ABSENT, WIDTH, Line, printable, quantity, shorten, wrapped
 
-_HOLDERS_SHOWN = 3
+_HOLDERS, _HOLDERS_SHOWN = "  most in ", 3
 
 
 def memory_lines(record: Record) -> list[Line]:
+    growth = _growth_lines(record)
     if failure := record.out_of_memory:
-        return [*_failure_lines(record, failure), *_growth_lines(record)]
+        return [*failure_lines(failure, record.device_bytes), *growth]
     if (memory := record.memory) is None:
-        return _growth_lines(record)
-    return [
-        _parts_line(memory, "" if memory.epoch == record.epoch else f" (epoch {memory.epoch})"),
-        *_growth_lines(record),
-    ]
+        return growth
+    parts = _parts_line(memory, "" if memory.epoch == record.epoch else f" (epoch {memory.epoch})")
+    return [parts, *(growth or _holders_lines(memory) * memory.from_allocator)]
 
 
 def _parts_line(memory: Memory, ending: str = "", indent: str = "") -> Line:
@@ -33,6 +34,13 @@ def _parts_line(memory: Memory, ending: str = "", indent: str = "") -> Line:
     )
 
 
+def _holders_lines(memory: Memory) -> list[Line]:
+    names = [f"{shorten(printable(h.name), 60)} {quantity(h.bytes)}" for h in memory.holders[:_HOLDERS_SHOWN]]
+    while len(names) > 1 and cell_len(_HOLDERS + ", ".join(names)) > WIDTH:
+        names.pop()
+    return [Line(_HOLDERS + ", ".join(names))] if names else []
+
+
 def _growth_lines(record: Record) -> list[Line]:
     for name, growth in growth_of(record.memory_readings).items():
         if growth.is_notable:
@@ -46,11 +54,11 @@ def _growth_lines(record: Record) -> list[Line]:
     return []
 
 
-def _failure_lines(record: Record, failure: OutOfMemory) -> list[Line]:
-    text = f"Out of {'GPU ' * bool(record.device_bytes)}memory in {failure.phase}"
+def failure_lines(failure: OutOfMemory, device_bytes: int | None) -> list[Line]:
+    text = f"Out of {'GPU ' * bool(device_bytes)}memory in {failure.phase}"
     text += "" if failure.step is None else f" step {failure.step}"
     if failure.module:
-        source = failure.source and failure.source.replace("\\", "/").rpartition("/")[2]
+        source = failure.source and file_and_line(failure.source)
         about = ", ".join(filter(None, [failure.class_name, source]))
         text += f", in {failure.module} {failure.direction}" + f" ({about})" * bool(about)
     elif where := failure.row or failure.direction:
@@ -58,9 +66,6 @@ def _failure_lines(record: Record, failure: OutOfMemory) -> list[Line]:
     lines = wrapped(f"{text}.", "bold red")
     if failure.requested_bytes is not None and failure.reserved_bytes is not None:
         asked, reserved = quantity(failure.requested_bytes), quantity(failure.reserved_bytes)
-        of_device = f" of the GPU's {quantity(record.device_bytes)}" * bool(record.device_bytes)
+        of_device = f" of the GPU's {quantity(device_bytes)}" * bool(device_bytes)
         lines.append(Line(f"  asked for {asked} more, with {reserved}{of_device} reserved"))
-    lines.append(_parts_line(failure.memory, indent="  "))
-    if holders := failure.memory.holders[:_HOLDERS_SHOWN]:
-        lines += wrapped("  most is held by " + ", ".join(f"{h.name} ({quantity(h.bytes)})" for h in holders))
-    return lines
+    return [*lines, _parts_line(failure.memory, indent="  "), *_holders_lines(failure.memory)]

@@ -220,7 +220,7 @@ def test_a_real_leak_is_traced_to_its_row():
 
 @pytest.mark.parametrize("step", [0, 1, 7])
 @pytest.mark.parametrize("with_trainer", [False, True])
-def test_running_out_of_memory(with_trainer, step):
+def test_running_out_of_memory(with_trainer, step, caplog):
     model = Model(fail=("forward", step))
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator") as caught:
         fit(model, batches(9), options={}) if with_trainer else loop(model, 9, dirpath=".")
@@ -231,6 +231,7 @@ def test_running_out_of_memory(with_trainer, step):
     assert assert_parts_add_up(report)["parameters"] == model.parameter_bytes
     assert (report.memory["optimizer"] > 0) == (step > 0)
     assert "in trap forward (Trap, memory_jobs.py" in str(report)
+    assert caplog.text.count("treeprof: Out of memory in train") == 1
 
 
 def test_only_this_runs_lack_of_memory_is_reported():

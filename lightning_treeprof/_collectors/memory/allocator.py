@@ -50,7 +50,7 @@ class AllocatorRecording(Recording):
 
     def _start(self) -> None:
         self._segments = private.snapshot(self._device)[0]
-        # The first step's optimizer has no state to replace, and is seldom read.
+        # This finds state that the step will free. A run's first step has next to none.
         if self.step.index:
             self._add_census(self._state.census(), 0)
         hold(self._undo, Entry(_running, self, None), *_SWITCHES)
@@ -100,6 +100,13 @@ class AllocatorRecording(Recording):
         while censuses:
             layout.label(censuses.pop()[1])
         return self._found
+
+    def blocks(self) -> list[Block] | None:
+        """What a forward pass sets up for good, such as DDP's buckets, is no activation."""
+        blocks = super().blocks()
+        for block in self.retained() if blocks and self.step.counted and self.step.index else ():
+            block.is_activation = False
+        return blocks
 
     def failed_at(self) -> float:
         return self._failed_at

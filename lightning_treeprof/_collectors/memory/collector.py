@@ -1,5 +1,6 @@
 """Decides which steps to follow for memory, and reports what they showed."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -7,7 +8,9 @@ import torch
 from ..._events.log import Observer
 from ..._events.stats import Timings
 from ..._events.step import Mode, Step
-from ..._record.model import MemoryReading
+from ..._record.model import MemoryReading, OutOfMemory
+from ..._render.lines import plain
+from ..._render.memory import failure_lines
 from ..._torch_private import memory as private
 from ..base import Collector, Context, Draft, Need
 from . import allocator
@@ -116,7 +119,7 @@ class MemoryCollector(Collector):
         step, epoch = recording.step, self.context.log.epoch
         if error := self._failures.new_error():
             held = Holdings.of(alive(blocks, recording.failed_at()))
-            self._failures.add_followed(error, step, recording.summary(held, epoch))
+            self._announce(self._failures.add_followed(error, step, recording.summary(held, epoch)))
         if step.counted and self._is_typical(step):
             self._peak = Peak(recording, blocks, epoch, self._peak)
 
@@ -144,8 +147,13 @@ class MemoryCollector(Collector):
                 self._state.search_for_optimizers()
                 peak, series = self._peak, self._readings.series()
                 carried = peak.carried(series[-1] if series else None) if peak else 0
-                census = self._state.census()
-                self._failures.add_unfollowed(error, census, self._gpu, carried, peak.places if peak else {})
+                census, places = self._state.census(), peak.places if peak else {}
+                self._announce(self._failures.add_unfollowed(error, census, self._gpu, carried, places))
+
+    def _announce(self, failure: OutOfMemory) -> None:
+        """A run that fails prints no report, and may have no folder."""
+        text = plain(failure_lines(failure, self._device_bytes))
+        logging.getLogger("lightning_treeprof").warning("treeprof: %s", text)
 
     def report(self, draft: Draft) -> None:
         peak = self._peak if self._peak and self._peak.memory.total else None

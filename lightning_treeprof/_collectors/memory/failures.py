@@ -102,12 +102,13 @@ class Failures:
         errors = (error for error in errors_now() if (id(error), str(error)) not in self._known)
         return next(errors, None) if self.found is None else None
 
-    def add_followed(self, error: BaseException, step: Step, held: Memory) -> None:
+    def add_followed(self, error: BaseException, step: Step, held: Memory) -> OutOfMemory:
         self.found = replace(self._describe(error, {}, held), phase=step.loop, step=step.index)
+        return self.found
 
     def add_unfollowed(
         self, error: BaseException, census: Census, gpu: int | None, carried: int, places: Places
-    ) -> None:
+    ) -> OutOfMemory:
         """State is counted. The rest of the allocator's bytes are activations, if the step added them."""
         refusal = self._refusal_behind(error)
         allocated = (refusal.usage if refusal else gpu_usage(gpu)).allocated
@@ -125,6 +126,7 @@ class Failures:
             activations = 0 if refusal and refusal.frame.label.kind == "optimizer" else max(0, rest - carried)
             held = replace(held, activations=activations, other=held.other + rest - activations)
         self.found = replace(found, memory=replace(held, step=found.step, holders=()))
+        return self.found
 
     def _refusal_behind(self, error: BaseException) -> _Refusal | None:
         refusal = self._refusal

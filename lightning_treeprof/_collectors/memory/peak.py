@@ -13,7 +13,7 @@ _RETAINED_STEPS = 3
 # A result is out of date once the allocator's figures have moved by this share of it.
 _DRIFT = 0.02
 # The process's size also moves with the heap's own caching.
-_RESIDENT_DRIFT = 0.25
+_RESIDENT_DRIFT = 0.1
 
 
 class Peak:

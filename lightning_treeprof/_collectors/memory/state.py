@@ -57,15 +57,16 @@ class State:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._found: weakref.WeakSet[Optimizer] | None = None
+        self._found: list[weakref.ref[Optimizer]] | None = None
 
     def optimizers(self) -> list[Optimizer]:
-        return list(self._context.optimizers() or self._found or ())
+        found = (reference() for reference in self._found or ())
+        return list(self._context.optimizers() or filter(None, found))
 
     def search_for_optimizers(self) -> None:
         """A compiled optimizer does not announce its steps, nor one that has yet to step. This is slow."""
         if self._found is None and not self._context.optimizers():
-            self._found = weakref.WeakSet(o for o in gc.get_objects() if issubclass(type(o), Optimizer))
+            self._found = [weakref.ref(o) for o in gc.get_objects() if issubclass(type(o), Optimizer)]
 
     def optimizer_entries(self) -> int:
         """It changes when an optimizer makes its state, at the first step that is not skipped."""

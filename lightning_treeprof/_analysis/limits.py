@@ -10,6 +10,8 @@ Bound = Literal["arithmetic", "memory", "launching"]
 
 # A GPU takes about this long over the smallest kernel.
 _KERNEL_MS = 0.002
+# Sampled steps take the host longer than others, so its time must be well above the GPU's.
+_HOST_FACTOR = 2
 _COLUMNS = ("self_flops", "self_operators", "self_limit_ns", "self_arithmetic_ns")
 
 
@@ -31,13 +33,13 @@ class Load(Struct, frozen=True, gc=False):
 
     def limit_pct(self, ms: float | None) -> float | None:
         """Of `ms` on the device. Tensors that stay in its cache can beat the memory's rate."""
-        return min(100.0, 100 * self.limit_ms / ms) if ms and self.limit_ms else None
+        return min(100.0, 100 * self.limit_ms / ms) if ms and self.operators else None
 
     def bound(self, cpu_ms: float, cuda_ms: float | None, *, is_gpu_bound: bool) -> Bound | None:
-        if not self.limit_ms:
+        if not self.operators:
             return None
         if cuda_ms is not None:
-            waits_for_host = cpu_ms > cuda_ms and not is_gpu_bound
+            waits_for_host = cpu_ms > _HOST_FACTOR * cuda_ms and not is_gpu_bound
             if waits_for_host or self.operators * _KERNEL_MS > self.limit_ms:
                 return "launching"
         return "arithmetic" if 2 * self.arithmetic_ms > self.limit_ms else "memory"

@@ -56,7 +56,10 @@ def _work_line(record: Record) -> Iterator[str]:
     parts = [f"{quantity(sum(work.flops.values()), 'FLOPs')} a step, {quantity(rate, 'FLOP/s')}"]
     if (mfu := mfu_pct(record)) is not None:
         type, peak = next(iter(work.peak_flops_per_s.items()))
-        parts.insert(0, f"MFU {mfu:.{0 if mfu >= 10 else 1}f}% of {quantity(peak, 'FLOP/s')} ({type})")
+        parts.insert(
+            0,
+            f"MFU {mfu:.{0 if mfu >= 10 else 1 if mfu >= 1 else 2}f}% of {quantity(peak, 'FLOP/s')} ({type})",
+        )
     if work.recomputed_flops:
         parts.append(f"{quantity(work.recomputed_flops, 'FLOPs')} more recomputed")
     yield "     ".join(parts)

@@ -34,6 +34,7 @@ DYNAMO_PAUSE, DYNAMO_SWITCH = "set_eval_frame", "_maybe_set_eval_frame"
 
 
 class Argument(NamedTuple):
+    place: int
     name: str
     is_written: bool
     is_read: bool
@@ -49,13 +50,17 @@ class Operator:
         self._overload = getattr(self.packet, overload or "default")
         schema = self._overload._schema.arguments
         self.arguments = [
-            Argument(a.name, bool(a.alias_info and a.alias_info.is_write), not a.is_out) for a in schema
+            Argument(place, a.name, bool(a.alias_info and a.alias_info.is_write), not a.is_out)
+            for place, a in enumerate(schema)
         ]
-        self._tensors = [place for place, a in enumerate(schema) if str(a.type) == "Tensor"]
+        self.tensor_arguments = [a for a in self.arguments if "Tensor" in str(schema[a.place].type)]
 
     def has_numbers(self, args: Sequence[Any]) -> bool:
         """Whether a number stands for a tensor, as in `x + 1`."""
-        return any(place < len(args) and type(args[place]) in _NUMBERS for place in self._tensors)
+        for argument in self.tensor_arguments:
+            if argument.place < len(args) and type(args[argument.place]) in _NUMBERS:
+                return True
+        return False
 
     def call(self, keys: Any, args: Sequence[Any], kwargs: dict[str, Any], *, hide_inner: bool) -> Any:
         """Go on from our key. With `hide_inner`, the operators that this one calls do not come to us."""

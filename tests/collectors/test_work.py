@@ -19,7 +19,7 @@ PEAKS = {"peak_flops_per_s": 1e6, "peak_bytes_per_s": 1e6}
 
 
 def profiled(model, step, steps=5, **options):
-    with tp.profile(model, **{"every_n_steps": 1, **options}) as prof:
+    with tp.profile(model, use_cuda=False, **{"every_n_steps": 1, **options}) as prof:
         for index in range(steps):
             step(index)
             prof.step()

@@ -41,7 +41,7 @@ class WorkCollector(Collector):
             return None
         self._device = next(iter(self.context.devices()), torch.device("cpu"))
         self._peaks = peaks_of(self._device, self.context.options)
-        counting = Counting(self.context.log, self._device.type, self._peaks)
+        counting = Counting(self.context.log, self._device.type != "cpu", self._peaks)
         self._obstacle = counting.start()
         self._counting = None if self._obstacle else counting
         return self._counting

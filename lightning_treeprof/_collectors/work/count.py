@@ -4,14 +4,16 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from ..._events.active import RunLog
 from ..._events.call_tree import Node
 from ..._record.model import Part
 from ..._torch_private import dispatch
-from . import formulas, traffic
+from .formulas import Arithmetic, Formula
 from .operators import Call, Listener
 from .peaks import Peaks
+from .traffic import Traffic, bytes_in
 
 # Counting this many makes a step some seconds longer.
 MAX_OPERATORS = 100_000
@@ -52,11 +54,12 @@ def part_of(node: Node) -> Part | None:
 
 
 class Counting(Listener):
-    def __init__(self, log: RunLog, device: str, peaks: Peaks) -> None:
+    def __init__(self, log: RunLog, on_gpu: bool, peaks: Peaks) -> None:
         super().__init__(log)
         self.count = Count()
         self.operators = 0
-        self._device = device
+        self._on_gpu = on_gpu
+        self._rules = cache(lambda operator: (Formula(operator), Traffic(operator)))
         self._peaks = peaks
 
     def result(self) -> Count:
@@ -69,25 +72,22 @@ class Counting(Listener):
 
     def kernel(self, name: str, arguments: Sequence[object]) -> None:
         with dispatch.plain_tensors():
-            self._add(traffic.bytes_in(arguments, self._device), None)
+            self._add(bytes_in(arguments, self._on_gpu), None)
         # Inductor's templates are its own products and attention; its other kernels have none.
         if name.startswith("triton_tem"):
             self.count.without_formula["Triton templates"].add(self.log.top.node)
 
     def hear(self, call: Call) -> None:
-        name = call.operator.name
-        if not any(
-            tensor.device.type == self._device for tensor in traffic.tensors_in((call.result, call.args))
-        ):
+        formula, traffic = self._rules(call.operator)
+        name, moved_bytes = call.operator.name, traffic.of(call, self._on_gpu)
+        # Without bytes, it ran on another device.
+        if not moved_bytes or (call.has_inner and name.startswith("aten::")):
             return
-        if call.has_inner and name.startswith("aten::"):
-            return
-        arithmetic = formulas.arithmetic_of(call)
-        if arithmetic is None and formulas.should_have_formula(name):
+        if (arithmetic := formula.of(call)) is None and formula.is_needed:
             self.count.without_formula[name].add(self.log.top.node)
-        self._add(0 if call.has_inner else traffic.moved_bytes(call, self._device), arithmetic)
+        self._add(0 if call.has_inner else moved_bytes, arithmetic)
 
-    def _add(self, moved_bytes: int, arithmetic: formulas.Arithmetic | None) -> None:
+    def _add(self, moved_bytes: int, arithmetic: Arithmetic | None) -> None:
         self.operators += 1
         if self.operators > MAX_OPERATORS:
             self.end()

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils import flop_counter
 
 from ..._faults import is_from_signal
 from ..._torch_private import dispatch
+from ..._torch_private.dispatch import Operator
 from .operators import Call
 
 # Operators of torch's that do much arithmetic, whether or not they have a formula.
@@ -45,59 +47,67 @@ def _convolution_backward(call: Call) -> int:
 
 
 def _recurrent(inputs: Any, weights: Any) -> int:
-    return int(2 * math.prod(inputs.shape[:-1]) * sum(w.numel() for w in weights if w.dim() == 2))
+    return int(2 * math.prod(inputs.shape[:-1]) * sum(weight.numel() for weight in weights))
 
 
-def _like(name: str) -> Callable[[Call], int]:
-    return lambda call: _by_torch(getattr(torch.ops.aten, name), call)
+def _cudnn_recurrent(call: Call) -> int:
+    """A layer has two matrices, then perhaps two biases, then perhaps a projection."""
+    inputs, weights, per_layer = call.args[:3]
+    is_bias = (per_layer > 3 and place % per_layer in (2, 3) for place in range(len(weights)))
+    return _recurrent(inputs, [weight for weight, skip in zip(weights, is_bias, strict=True) if not skip])
 
 
 def _by_torch(packet: object, call: Call) -> int:
     return int(flop_counter.flop_registry[packet](*call.args, **call.kwargs, out_val=call.result))
 
 
+_CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _FORMULAS: dict[str, Callable[[Call], int]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "_int_mm"), _product(0)),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), _product(1)),
+    "convolution": lambda call: _convolution(call.args[0], call.args[1], call.result, call.args[6]),
     "convolution_backward": _convolution_backward,
-    "_scaled_dot_product_flash_attention_for_cpu": _like("_scaled_dot_product_flash_attention"),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _like(
-        "_scaled_dot_product_flash_attention_backward"
+    _CPU_ATTENTION: partial(_by_torch, torch.ops.aten._scaled_dot_product_flash_attention),
+    f"{_CPU_ATTENTION}_backward": partial(
+        _by_torch, torch.ops.aten._scaled_dot_product_flash_attention_backward
     ),
-    "_cudnn_rnn": lambda call: _recurrent(*call.args[:2]),
-    "_cudnn_rnn_backward": lambda call: _recurrent(*call.args[:2]) * (1 + call.args[-1][3]),
+    "_cudnn_rnn": _cudnn_recurrent,
+    "_cudnn_rnn_backward": lambda call: _cudnn_recurrent(call) * (1 + call.args[-1][3]),
     "mkldnn_rnn_layer": lambda call: _recurrent(call.args[0], call.args[1:3]),
     "mkldnn_rnn_layer_backward": lambda call: 2 * _recurrent(call.args[0], call.args[1:3]),
 }
 
 
-def should_have_formula(name: str) -> bool:
-    """Nothing is known of a custom operator, so it may do any amount."""
-    return not name.startswith("aten::") or _ARITHMETIC.search(name) is not None
+class Formula:
+    """Of one operator: ours, or else torch's, or one that was given to torch's `register_flop_formula`."""
 
+    def __init__(self, operator: Operator) -> None:
+        name = self._name = operator.name
+        self._flops = _FORMULAS.get(name.removeprefix("aten::").rstrip("_"))
+        self._may_read_tensors = self._flops is None
+        if self._flops is None and operator.packet in flop_counter.flop_registry:
+            self._flops = partial(_by_torch, operator.packet)
+        # Nothing is known of a custom operator, so it may do any amount.
+        self.is_needed = not name.startswith("aten::") or _ARITHMETIC.search(name) is not None
+        self._causal = next((a for a in operator.arguments if a.name == "is_causal"), None)
 
-def arithmetic_of(call: Call) -> Arithmetic | None:
-    """None if there is no formula. Those given to torch's `register_flop_formula` are used too."""
-    operator = call.operator
-    formula = _FORMULAS.get(operator.name.removeprefix("aten::").rstrip("_"))
-    if formula is None and operator.packet not in flop_counter.flop_registry:
-        return None
-    args = [dispatch.local_part(value) if isinstance(value, torch.Tensor) else value for value in call.args]
-    tensors = [value for value in args if isinstance(value, torch.Tensor)]
-    if not tensors or any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
-        return None
-    # A formula may read a tensor, which would spoil a capture.
-    if formula is None and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
-    call = call._replace(args=args)
-    try:
-        flops = formula(call) if formula else _by_torch(operator.packet, call)
-    except Exception as error:  # torch's formulas refuse some shapes that its kernels take.
-        if is_from_signal(error):
-            raise
-        return None
-    named = dict(zip((argument.name for argument in operator.arguments), args, strict=False))
-    return Arithmetic(flops, _type(operator.name, tensors[0]), 0.5 if named.get("is_causal") else 1.0)
+    def of(self, call: Call) -> Arithmetic | None:
+        if self._flops is None:
+            return None
+        args = [dispatch.local_part(arg) if isinstance(arg, torch.Tensor) else arg for arg in call.args]
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if not tensors or any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
+            return None
+        if self._may_read_tensors and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        try:
+            flops = self._flops(call._replace(args=args))
+        except Exception as error:  # torch's formulas refuse some shapes that its kernels take.
+            if is_from_signal(error):
+                raise
+            return None
+        needed = 0.5 if self._causal and call.value_of(self._causal) else 1.0
+        return Arithmetic(flops, _type(self._name, tensors[0]), needed)
 
 
 def _type(name: str, tensor: torch.Tensor) -> str:

@@ -15,10 +15,12 @@ from ..._events.call_tree import Frame
 from ..._events.log import Observer
 from ..._patches import Function, Listed, Patch, Wrapped, hold
 from ..._torch_private import dispatch, never_compiled
-from ..._torch_private.dispatch import Operator
+from ..._torch_private.dispatch import Argument, Operator
 
 # Kernels of torch's whose work is done by other operators, as that of a custom operator may be.
 _MADE_OF_OTHERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
+# The trip into Python and back cannot be timed. It costs about this many times what listeners do.
+_TRIP_FACTOR = 2
 
 _listeners: list["Listener"] = []
 _operator = cache(Operator)
@@ -31,6 +33,12 @@ class Call(NamedTuple):
     result: Any
     # Whether the listener has already heard of operators that this one called.
     has_inner: bool
+
+    def value_of(self, argument: Argument) -> Any:
+        """None if it was left at its default."""
+        return (
+            self.args[argument.place] if argument.place < len(self.args) else self.kwargs.get(argument.name)
+        )
 
 
 class _Thread(threading.local):
@@ -50,7 +58,7 @@ class Listener(Observer):
         self.log = log
         # What the step did that it could not hear.
         self.was_compiling = self.replayed_graph = self.missed_graph_break = False
-        # What the trips through Python cost, beyond the time that the log has.
+        # What listening costs beyond the time that the log has.
         self.hidden_cost_ns = 0
         self._undo = ExitStack()
 
@@ -107,7 +115,7 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         return operator.call(keys, args, kwargs, hide_inner=True)
     if dispatch.is_transformed(keys) and not operator.has_numbers(args):
         return operator.call(keys, args, kwargs, hide_inner=False)
-    is_kernel = name.startswith("aten::") and operator.name not in _MADE_OF_OTHERS
+    is_kernel = name.startswith("aten::") and not name.startswith(_MADE_OF_OTHERS)
     before = _thread.operators
     result = operator.call(keys, args, kwargs, hide_inner=is_kernel)
     log = listeners[0].log
@@ -120,7 +128,7 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     except Exception as error:
         log.fail(error)
     _thread.operators += 1
-    listeners[0].hidden_cost_ns += log.clock() - since
+    listeners[0].hidden_cost_ns += _TRIP_FACTOR * (log.clock() - since)
     log.charge(since)
     return result
 

@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterator
+from operator import mul
 
 import torch
 
 from ..._torch_private import dispatch
+from ..._torch_private.dispatch import Operator
 from .operators import Call
 
 # They overwrite their first argument without reading it.
@@ -18,36 +19,37 @@ _UPDATES = re.compile(r"::(_?index_(put|put_impl|add|copy|fill)|scatter(_add|_re
 _SHAPE_ONLY = {"aten::nll_loss_backward": "self", "aten::max_pool2d_with_indices_backward": "self"}
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    for item in value if isinstance(value, list | tuple) else (value,):
-        if isinstance(item, torch.Tensor):
-            yield dispatch.local_part(item)
-        elif isinstance(item, list | tuple):
-            yield from tensors_in(item)
+def bytes_in(value: object, on_gpu: bool) -> int:
+    """Of the dense tensors on the counted device. A broadcast dimension counts once."""
+    if not isinstance(value, torch.Tensor):
+        return sum([bytes_in(item, on_gpu) for item in value]) if isinstance(value, list | tuple) else 0
+    tensor = dispatch.local_part(value)
+    if tensor.is_cpu == on_gpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return 0
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+    return tensor.element_size() * math.prod(sizes)
 
 
-def bytes_in(value: object, device: str) -> int:
-    """Of the dense tensors on this type of device. A broadcast dimension counts once."""
-    total = 0
-    for tensor in tensors_in(value):
-        if tensor.layout is torch.strided and not tensor.is_nested and tensor.device.type == device:
-            elements, strides = tensor.numel(), tensor.stride()
-            if 0 in strides:
-                elements = math.prod(size for size, step in zip(tensor.shape, strides, strict=True) if step)
-            total += tensor.element_size() * elements
-    return total
+class Traffic:
+    """Of one operator."""
 
+    def __init__(self, operator: Operator) -> None:
+        name = operator.name
+        self._arguments = [a for a in operator.tensor_arguments if a.name != _SHAPE_ONLY.get(name)]
+        self._passes = [argument.is_read + argument.is_written for argument in self._arguments]
+        if _OVERWRITES.search(name):
+            self._passes[0] = 1
+        # An operator that writes into its arguments returns those.
+        self._makes_result = not any(argument.is_written for argument in self._arguments)
+        self._selects, self._updates = _SELECTS.search(name), _UPDATES.search(name)
 
-def moved_bytes(call: Call, device: str) -> int:
-    name, arguments = call.operator.name, call.operator.arguments
-    given = dict(zip((argument.name for argument in arguments), call.args, strict=False)) | call.kwargs
-    given.pop(_SHAPE_ONLY.get(name, ""), None)
-    sizes = [bytes_in(given.get(argument.name), device) for argument in arguments]
-    # An operator that writes into its arguments returns those.
-    made = 0 if any(argument.is_written for argument in arguments) else bytes_in(call.result, device)
-    if _SELECTS.search(name):
-        sizes[0] = min(sizes[0], made)
-    elif _UPDATES.search(name):
-        sizes[0] = min(sizes[0], max(sizes[1:]))
-    moved = sum(size * (a.is_read + a.is_written) for a, size in zip(arguments, sizes, strict=True))
-    return made + moved - (sizes[0] if _OVERWRITES.search(name) else 0)
+    def of(self, call: Call, on_gpu: bool) -> int:
+        sizes = [bytes_in(call.value_of(argument), on_gpu) for argument in self._arguments]
+        made = bytes_in(call.result, on_gpu) if self._makes_result else 0
+        if self._selects:
+            sizes[0] = min(sizes[0], made or sizes[-1])
+        elif self._updates:
+            sizes[0] = min(sizes[0], max(sizes[1:]))
+        return made + sum(map(mul, sizes, self._passes))

@@ -15,7 +15,7 @@ from . import _find, children
 GRAPH_SCOPE = re.compile(r"Torch-Compiled Region|## Call CompiledFxGraph|CompiledFunction(Backward)?$")
 
 _MAX_FRAMES = 60
-_PATH_STEP = re.compile(r"\.(\w+)|\[(-?\d+)\]|\['([^']*)'\]|, '([^']*)'\)")
+_PATH_STEP = re.compile(r"\.([^.\[,]+)|\[(-?\d+)\]|\['([^']*)'\]|, '([^']*)'\)")
 _PATH_ROOT = re.compile(r"(?:getattr\()*([LG])\['([^']+)'\]")
 
 
@@ -90,7 +90,7 @@ def caller_of(frame: FrameType | None) -> Caller | None:
 
 def module_stack(node: fx.Node) -> list[tuple[str, str]]:
     """The module calls around a traced node, outermost first: a key for the call, and the module's path."""
-    return [(key, path) for key, (path, _) in (node.meta.get("nn_module_stack") or {}).items()]
+    return [(f"{key} {path}", path) for key, (path, _) in (node.meta.get("nn_module_stack") or {}).items()]
 
 
 def has_gradient(node: fx.Node) -> bool:

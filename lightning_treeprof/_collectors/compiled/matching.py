@@ -274,15 +274,18 @@ def _find_recomputation(wrapper: Wrapper, saved: dict[Buffer, Buffer], forward: 
     gradients = {buffer for buffer in wrapper.inputs if buffer not in saved}
     found = set()
     for kernel in wrapper.kernels:
-        is_repeated = kernel.is_product and kernel.node in repeated
-        if is_repeated or (kernel.reads and gradients.isdisjoint(kernel.reads)):
+        is_repeated = bool(kernel.reads) and gradients.isdisjoint(kernel.reads)
+        # A library's product is named after its node, which is surer: one before it may be fused from both.
+        if kernel.is_product and kernel.node and not kernel.is_generated:
+            is_repeated = kernel.node in repeated
+        if is_repeated:
             found.add(kernel)
         else:
             gradients.update(kernel.writes)
     # A fused kernel can do both, so not all that it writes is a gradient.
     for kernel in reversed(wrapper.kernels):
         is_output = any(not buffer.readers for buffer in kernel.writes)
-        if kernel.writes and not is_output and found.issuperset(kernel.readers()):
+        if kernel.writes and not (is_output or kernel.is_product) and found.issuperset(kernel.readers()):
             found.add(kernel)
     return found
 

@@ -74,14 +74,16 @@ class ModuleCalls(Observer):
             return None
         try:
             if (entry := self._catalog.known(module)) is None:
+                if log.pauses.is_compiling():  # torch runs copies of modules on fake tensors.
+                    return None
                 since = log.clock()
                 entry = self._catalog.find(module)
                 log.charge(since)
             if caller.node.direction is None:
                 batches.note_inputs(self._step, args, kwargs)
             label = entry.label
-            # A wrapper, such as DDP, shares its label with the module inside.
-            if label is None or (caller.label is label and self._entered not in (None, module)):
+            # A wrapper, such as DDP, shares its row with the module inside.
+            if label is None or (caller.label.module == label.module and self._entered not in (None, module)):
                 return None
             if label.awaits_caller:
                 since = log.clock()

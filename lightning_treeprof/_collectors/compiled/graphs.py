@@ -102,6 +102,7 @@ class Graphs:
         self.reached: set[Node] = set()
         self._tree = tree
         self._known: weakref.WeakKeyDictionary[fx.GraphModule, Traced | None] = weakref.WeakKeyDictionary()
+        self._last_pieces: weakref.WeakKeyDictionary[CodeType, Traced] = weakref.WeakKeyDictionary()
 
     def note_reached(self, node: Node | None) -> None:
         while node is not None and node not in self.reached:
@@ -121,7 +122,8 @@ class Graphs:
         if caller.traced not in self._known:
             self._known[caller.traced] = None  # One that cannot be read is tried only once.
             trace = Trace(caller.traced)
-            self._known[caller.traced] = Traced(code, trace, _given(trace, caller.arguments, inputs))
+            self._known[caller.traced] = new = Traced(code, trace, _given(trace, caller.arguments, inputs))
+            self._link_pieces(new, caller.frame.f_code)
         if (traced := self._known[caller.traced]) is None:
             return None
         if (key := labels_at(traced.outermost)) not in traced.labels:
@@ -129,6 +131,16 @@ class Graphs:
             sources.note_callers(labels, caller.frame)
             traced.labels[key] = labels
         return Binding(traced, traced.labels[key])
+
+    def _link_pieces(self, traced: Traced, code: CodeType) -> None:
+        """The graphs that one compiled function runs are pieces of one trace."""
+        if (earlier := self._last_pieces.get(code)) is not None:
+            open_calls = {call.key: call for call in earlier.calls}
+            for call in traced.calls:
+                if call.key in open_calls:
+                    call.began_earlier = open_calls[call.key].ends_later = True
+            earlier.routes.clear()
+        self._last_pieces[code] = traced
 
     def route(self, binding: Binding, graph: Graph, top: Frame) -> Route:
         routes = binding.traced.routes

@@ -70,12 +70,16 @@ def _traits(function: str) -> tuple[Weight, re.Pattern[str]]:
 class Call:
     """One call of a module."""
 
+    key: str
     path: str
     parent: "Call | None"
     # The Python frames around its first operation, and the call that made that operation.
     stack_trace: str
     first: "Call | None" = None
     has_gradient: bool = False
+    # DDP cuts a trace into several graphs, without regard to modules.
+    began_earlier: bool = False
+    ends_later: bool = False
 
     def stack(self) -> list["Call"]:
         """Outermost first."""
@@ -123,7 +127,9 @@ class Trace:
         call, begun = None, []
         for key, path in inductor.module_stack(node) if function != "input" else ():
             if (call, key) not in self._calls:
-                begun.append(self._calls.setdefault((call, key), Call(path, call, node.stack_trace or "")))
+                begun.append(
+                    self._calls.setdefault((call, key), Call(key, path, call, node.stack_trace or ""))
+                )
             call = self._calls[call, key]
         for outer in begun:
             outer.first = call

@@ -80,8 +80,11 @@ class Route:
             shared = sum(place in before for place in stack)
             del frames[shared + 1 :]
             for place in stack[shared:]:
-                frames.append(frame := self._enter(frames[-1], place, counted=place not in seen))
-                frame.is_whole = stretches[place] == 1
+                is_first = place not in seen and not (place.call and place.call.began_earlier)
+                frames.append(frame := self._enter(frames[-1], place, counted=is_first))
+                frame.is_whole = (
+                    is_first and stretches[place] == 1 and not (place.call and place.call.ends_later)
+                )
                 seen.add(place)
             if stack != before:
                 self.moves[kernel].append(frames[-1])

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from ..._events.call_tree import CallTree, Frame, Node
 from ..._events.labels import Label
 from ..._torch_private import inductor
-from . import matching, sources
+from . import fusion, matching, sources
 from .operations import Call, Operation, Trace
 from .route import Place, Plan, Route
 from .twin import compile_twin
@@ -33,8 +33,8 @@ def _plan(calls: list[Call], contents: matching.Contents, recomputing: Container
         is_recomputed = kernel in (recomputing or ()) and (
             kernel.is_product or any(operation.is_checkpointed for operation in operations)
         )
-        owners.append(Place(matching.owner(kernel, operations), is_recomputed))
-        fused |= {Place(call, is_recomputed) for call in matching.sharers(operations)}
+        owners.append(Place(fusion.owner(kernel, operations), is_recomputed))
+        fused |= {Place(call, is_recomputed) for call in fusion.sharers(operations)}
         repeated |= {operation.call for operation in operations if is_recomputed}
     if recomputing is None:
         return Plan(False, [Place(call) for call in calls], owners, fused)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 
 from torch import fx
 
@@ -99,6 +99,11 @@ class Operation:
     def __post_init__(self) -> None:
         self.weight, self.words = _traits(self.function)
 
+    def fits(self, words: str) -> bool:
+        """Whether a kernel with these operators' names can hold some of it."""
+        return self.words.search(words) is not None
+
+    @cached_property
     def real_users(self) -> list["Operation"]:
         """Those that compute with its value, past any views and casts."""
         found, stack = set(), list(self.users)

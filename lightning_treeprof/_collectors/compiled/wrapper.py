@@ -111,9 +111,8 @@ class Wrapper:
         """The first kernel to be given a buffer writes it."""
         buffers = self._all_in(f"{kernel.callee.partition('.')[0]} {arguments}")
         in_place = buffers[: self._in_place.get(kernel.callee.removesuffix(".run"), 0)]
-        buffers += [buffer.replaces for buffer in in_place if buffer.replaces and buffer.replaces.writer]
-        buffers += [buffer.replaces for buffer in in_place if buffer.replaces and buffer.replaces.is_input]
-        for buffer in buffers:
+        buffers += [old for new in in_place if (old := new.replaces) and (old.writer or old.is_input)]
+        for buffer in buffers:  # It grows, since a part can have parts.
             buffers += [part for part in buffer.parts if part.writer or part.parts]
         if target:
             buffers.append(self._buffers.setdefault(target, Buffer(target)))

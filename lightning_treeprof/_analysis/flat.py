@@ -12,6 +12,7 @@ from .rows import ms, pick_tree
 
 GROUPS = ("name", "class", "shape", "stack", "thread")
 _DETAIL = {"shape": "shapes", "stack": "stack", "thread": "thread"}
+_COLUMNS = {"calls": "calls", "share": "share", "min": "min_ms", "max": "max_ms", "memory": "peak_bytes"}
 _Group = tuple[str, str, object]  # a name, a kind, and the detail that is grouped by
 
 
@@ -30,6 +31,8 @@ def flat(
     check.choice("sort_by", sort_by, (*SORT_KEYS, "share"))
     clock = None if clock is None else check.choice("clock", clock, (CPU, CUDA))
     limit = None if limit is None else check.integer("limit", limit, 0)
+    if sort_by == "memory" and tree is None and record.find(phase or record.phase, "sampled"):
+        tree = "sampled"
     if (chosen := pick_tree(record, phase, tree)) is None:
         return []
     on_gpu = clock == CUDA or (clock is None and chosen.gpu_steps > 0)
@@ -42,11 +45,12 @@ def flat(
         total_ms = entry[f"{prefix}total_ms"]
         entry["share"] = total_ms * 1e6 / whole_ns if total_ms is not None and whole_ns else None
     if sort_by != "first":
-        column = {"calls": "calls", "share": "share", "min": "min_ms", "max": "max_ms"}.get(sort_by)
-        entries.sort(key=lambda entry: -(entry[column or f"{prefix}{sort_by}_ms"] or 0))
+        column = _COLUMNS.get(sort_by)
+        entries.sort(key=lambda entry: -(entry.get(column or f"{prefix}{sort_by}_ms") or 0))
     entries = entries[:limit]
     if check.flag("total", total):
         sums = _figures(chosen.steps, chosen.total_ns, chosen.total_ns, chosen.cuda_ns[0], chosen.cuda_ns[0])
+        sums |= _memory(chosen, chosen.totals("self_peak_bytes")[0])
         entries.append(_label(group_by, "[total]", None, None) | sums | {"share": 1.0 if whole_ns else None})
     return entries
 
@@ -88,9 +92,10 @@ def _entries(tree: Tree, group_by: str, top_level: bool) -> Iterator[dict[str, A
             # A row inside another of its group is in that one's total already. Operators count each
             # call's whole time all the same, as in torch's tables.
             outermost.setdefault(group, []).extend([index] if row.op or group not in above else [])
+    held = tree.totals("self_peak_bytes")
     for group, indices in members.items():
         rows = [tree.rows[index] for index in indices]
-        yield _label(group_by, *group) | _figures(
+        figures = _figures(
             sum(row.calls for row in rows),
             sum(tree.cpu_ns[index] for index in outermost[group]),
             sum(row.self_ns for row in rows),
@@ -98,6 +103,13 @@ def _entries(tree: Tree, group_by: str, top_level: bool) -> Iterator[dict[str, A
             _sum(tree.self_cuda_ns[index] for index in indices),
             [ns for row in rows for ns in (row.min_ns, row.max_ns) if ns is not None],
         )
+        yield _label(group_by, *group) | figures | _memory(tree, _sum(held[i] for i in outermost[group]))
+
+
+def _memory(tree: Tree, amount: int | None) -> dict[str, float | None]:
+    """Only a tree that has the column gains the key."""
+    is_measured = "self_peak_bytes" in tree.columns
+    return {"peak_bytes": None if amount is None else amount / tree.steps} if is_measured else {}
 
 
 def _sum(amounts: Iterable[int | None]) -> int | None:

@@ -7,7 +7,7 @@ from .._analysis.loaders import worker_trees
 from .._analysis.views import Item, call_items, filtered, outermost
 from .._record.model import TREES, Record, Tree, View
 from .header import header_lines, remark_lines
-from .lines import Line, count, joined, number, percent, plural, table
+from .lines import Line, count, joined, number, percent, plural, quantity, table
 from .outline import outline
 from .tables import phase_title
 from .text import report_lines
@@ -48,6 +48,8 @@ def _tree_table(record: Record, tree: Tree, items: list[Item], view: View) -> li
     heading = ["ms: total, average a call, percent"]
     for name in ("self CPU", "CPU", "self CUDA", "CUDA")[: 4 if on_gpu else 2]:
         heading += [name, "avg", "%"]
+    shows_memory = view.sort_by == "memory" and "self_peak_bytes" in tree.columns
+    heading += ["memory"] * shows_memory
     body = []
     for item, label, depth in outline(items, view, cuda_ms if on_gpu else cpu_ms):
         figures = [(item.cpu.own, cpu_ms), (item.cpu.total, cpu_ms)]
@@ -60,5 +62,6 @@ def _tree_table(record: Record, tree: Tree, items: list[Item], view: View) -> li
         for ms, whole in figures:
             average = number(ms / item.calls) if ms is not None and item.calls else ""
             cells += [number(ms and ms * tree.steps), average, percent(ms, whole)]
+        cells += [quantity(item.peak_bytes)] * shows_memory
         body.append(([*cells, count(round(item.calls * tree.steps))], _COLORS[depth % len(_COLORS)]))
     return [Line(f"{title}: {totals}", "bold"), *table([*heading, "calls"], body, 140 if on_gpu else 100)]

@@ -1,6 +1,8 @@
 """A report's text: what to look at first, then the trees."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from rich.cells import cell_len
 
@@ -13,47 +15,76 @@ from .lines import WIDTH, Line, joined, number, plain, plural, table, wrapped
 from .workers import worker_tables
 
 _TITLE_WIDTH = 58
+_SCREEN_LINES = 44
+
+
+class _Sizes(NamedTuple):
+    """The most rows in each table, at the default view."""
+
+    steps: int
+    other_phase: int
+    workers: tuple[int, ...]
+
+
+_ROOMY, _TIGHT = _Sizes(12, 6, (9, 6)), _Sizes(9, 4, (8,))
+# The modules get the room that is left. With few sizes, an earlier epoch's table need not be made again.
+_MODULE_SIZES = (16, 13, 10, 7)
 
 
 def report_lines(record: Record, view: View | None = None) -> list[Line]:
-    return joined(_sections(analyse(record), view or record.view, view or record.view))
+    return _lines(analyse(record), view or record.view, view or record.view)
 
 
 def log_text(record: Record) -> str:
     """The text to append to a run's log. An earlier epoch's modules are there in full already."""
     view = record.view
     brief = View(view.depth, max(view.min_pct, View().min_pct), view.sort_by)
-    return plain(joined(_sections(analyse(record), view, view if record.latest is None else brief)))
+    return plain(_lines(analyse(record), view, view if record.latest is None else brief))
 
 
-def _sections(analysis: Analysis, view: View, modules_view: View) -> Iterator[list[Line]]:
+def _lines(analysis: Analysis, view: View, modules_view: View) -> list[Line]:
     if not (record := analysis.record).trees:
-        yield [Line("treeprof  empty profile: nothing was recorded", "bold")]
-        return
+        return [Line("treeprof  empty profile: nothing was recorded", "bold")]
+    # Whoever asks for operators wants more than a screen.
+    most = math.inf if any(tree.tree == "ops" for tree in record.trees) else _SCREEN_LINES
+    remarks = remark_lines(analysis)
+    for sizes in (_ROOMY, _TIGHT):
+        above, below = list(_summary(analysis, view, sizes)), list(_elsewhere(analysis, view, sizes))
+        room = most - len(joined([*above, *below, remarks])) - 2
+        if room >= _MODULE_SIZES[-2]:
+            break
+    if sampled := analysis.sampled:
+        size = next((size for size in _MODULE_SIZES if size <= room), _MODULE_SIZES[-1])
+        above.append(tables.modules_table(record, sampled, modules_view, max_lines=size))
+    return joined([*above, *below, remarks])
+
+
+def _summary(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Line]]:
     yield header_lines(analysis)
     yield _findings(analysis.findings)
-    if record.spread:
-        yield spread_lines(record.spread)
+    if spread := analysis.record.spread:
+        yield spread_lines(spread)
     if steps := analysis.steps:
-        yield tables.steps_table(analysis, steps, view)
-    if sampled := analysis.sampled:
-        yield tables.modules_table(record, sampled, modules_view)
-    yield from worker_tables(record, view)
-    everything = view.min_pct == 0
+        yield tables.steps_table(analysis, steps, view, sizes.steps)
+
+
+def _elsewhere(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Line]]:
+    """Workers, operators, threads and the other phases."""
+    record, everything = analysis.record, view.min_pct == 0
+    yield from worker_tables(record, view, sizes.workers)
     for tree in record.trees:
         share_pct = 100 * tree.total_ns / (record.wall_ns or 1)
         if tree.tree == "ops":
             yield tables.ops_table(tree, view)
             yield tables.top_ops_table(tree)
         elif tree.tree == "thread":
-            yield tables.steps_table(analysis, tree, view)
+            yield tables.steps_table(analysis, tree, view, sizes.steps)
         elif tree.phase == record.phase or not (everything or tree.phase in (*STEP_PHASES, "between")):
             continue
         elif tree.tree == "steps" and (everything or share_pct >= max(5, view.min_pct)):
-            yield tables.steps_table(analysis, tree, view, max_lines=6)
+            yield tables.steps_table(analysis, tree, view, sizes.other_phase)
         elif tree.tree == "sampled" and everything:
             yield tables.modules_table(record, tree, view)
-    yield remark_lines(analysis)
 
 
 def finding_title(finding: Finding, max_width: int = WIDTH) -> str:

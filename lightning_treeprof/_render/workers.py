@@ -1,6 +1,6 @@
 """The tables of the time inside dataloader workers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 
 from .._analysis.loaders import waiting_pct, worker_trees
@@ -9,14 +9,14 @@ from .._record.model import Loader, Record, Tree, View
 from .lines import Line, count, number, percent, plural, table
 from .outline import outline
 
-# By default, the loader that is waited for most has a table from this share of the epoch, with so many rows;
-# and so has the next.
-_LIMITS = ((5, 9), (25, 6))
+# By default, the loader that is waited for most has a table from this share of the epoch; then the next.
+_LEAST_PCTS = (5, 25)
 
 
-def worker_tables(record: Record, view: View) -> Iterator[list[Line]]:
+def worker_tables(record: Record, view: View, sizes: Sequence[int]) -> Iterator[list[Line]]:
+    """`sizes` are the most rows in each table. A view that asks for small rows gets every loader."""
     found = sorted(worker_trees(record), key=lambda pair: -waiting_pct(record, pair[0]))
-    limits = repeat((0, 0)) if view.min_pct < View().min_pct else _LIMITS
+    limits = repeat((0, 0)) if view.min_pct < View().min_pct else zip(_LEAST_PCTS, sizes, strict=False)
     for (loader, tree), (least_pct, max_lines) in zip(found, limits, strict=False):
         if waiting_pct(record, loader) >= least_pct:
             yield _table(loader, tree, view, max_lines)

@@ -110,6 +110,7 @@ def test_a_loader_inside_compiled_code_adds_no_graph():
 
         return total(jobs.loader(3)).item()
 
+    run()  # What torch imports on first use counts as frames.
     result, counts = jobs.counts(run)
     with tp.profile():
         profiled_result, profiled_counts = jobs.counts(run)

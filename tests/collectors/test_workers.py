@@ -263,11 +263,11 @@ def test_results_arrive_through_the_thread_that_pins_memory(planted, monkeypatch
     assert own_ms(profile.report) == PIPELINE
 
 
-def batches_seen(context, profile):
+def batches_seen(context, workers, profile):
     torch.manual_seed(0)
     dataset = worker_jobs.Introspective(6, worker_jobs.random_pipeline())
     batches = loader(
-        dataset, num_workers=2 if context == "fork" else 1, shuffle=True, persistent_workers=True,
+        dataset, num_workers=workers, shuffle=True, persistent_workers=True,
         worker_init_fn=worker_jobs.seed_worker, multiprocessing_context=context,
     )  # fmt: skip
     before = {**vars(batches), "_iterator": None}
@@ -277,10 +277,10 @@ def batches_seen(context, profile):
     return seen, torch.get_rng_state().tolist()
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
-def test_batches_random_states_and_the_dataset_are_unchanged(context):
+@pytest.mark.parametrize(("context", "workers"), [("fork", 2), ("spawn", 1), ("forkserver", 1)])
+def test_batches_random_states_and_the_dataset_are_unchanged(context, workers):
     profile = tp.profile(every_n_steps=1)
-    assert batches_seen(context, profile) == batches_seen(context, nullcontext())
+    assert batches_seen(context, workers, profile) == batches_seen("fork", workers, nullcontext())
     paths = jobs.rows(profile.report, tree="worker")
     assert {"fetch/Compose/Noise", "fetch/Compose/Shuffled/double", "fetch/Compose/abs"} <= paths.keys()
 

@@ -59,3 +59,14 @@ def test_flat_tables_and_exports_have_every_loader(report):
     report.export("rows.csv")
     rows = csv.DictReader(Path("rows.csv").read_text().splitlines())
     assert "Images / fetch / Compose / Blur" in [row["path"] for row in rows if row["tree"] == "worker"]
+
+
+def test_the_text_still_fits_a_screen(clock, monkeypatch):
+    monkeypatch.setattr(worker_jobs, "wait", jobs.delay)
+    model = jobs.Job(blocks=40, forward={index: 1 + index**2 / 50 for index in range(40)})
+    batches = DataLoader(Images(6), 2, num_workers=1, multiprocessing_context="fork")
+    [report] = jobs.fit(model, batches)
+    text = str(waiting(report, 0.5))
+    assert "Modules" in text
+    assert "ms/batch" in text
+    assert len(text.splitlines()) <= 44

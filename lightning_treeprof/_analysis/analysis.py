@@ -3,6 +3,8 @@
 from functools import cached_property, lru_cache
 
 from .._record.model import Record
+from .diagnoses.diagnosis import Diagnosis
+from .diagnoses.ranking import diagnoses_of
 from .findings import Finding, findings_of
 from .gpu_waits import GpuWaits, gpu_waits
 from .metrics import Metrics
@@ -10,6 +12,10 @@ from .remarks import Remarks, remarks_of
 
 
 class Analysis(Metrics):
+    @cached_property
+    def diagnoses(self) -> list[Diagnosis]:
+        return diagnoses_of(self)
+
     @cached_property
     def findings(self) -> list[Finding]:
         return findings_of(self)

@@ -8,6 +8,7 @@ from .._analysis.compare import Comparison, refuse_unlike
 from .._analysis.flat import flat
 from .._analysis.pool import pooled
 from .._analysis.rows import pick_tree
+from .._figures import number, plural
 from .._options import make_view
 from .._output import terminal
 from .._record import storage
@@ -15,7 +16,7 @@ from .._record.model import Record, View
 from .._render import exports, tables
 from .._render.comparison import comparison_lines, signed, step_line
 from .._render.header import header_lines
-from .._render.lines import Line, joined, number, plural, printable
+from .._render.lines import Line, joined, printable
 from .._render.text import report_lines
 from .runs import StoredRun
 

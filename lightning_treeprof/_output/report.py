@@ -70,6 +70,11 @@ class Report:
         return list(self._record.notes)
 
     @property
+    def diagnoses(self) -> list[dict[str, Any]]:
+        """What is wrong, what to try, and the share of the epoch that it should save; largest gain first."""
+        return [diagnosis.to_dict() for diagnosis in analyse(self._record).diagnoses]
+
+    @property
     def findings(self) -> list[dict[str, Any]]:
         """The rows that cost most by self time, costliest first, with their evidence."""
         return [finding.to_dict() for finding in analyse(self._record).findings]

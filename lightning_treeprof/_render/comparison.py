@@ -1,7 +1,8 @@
 """The text of `treeprof diff`."""
 
 from .._analysis.compare import Comparison
-from .lines import Line, number, plural, table
+from .._figures import number, plural
+from .lines import Line, table
 
 
 def signed(value: float) -> str:

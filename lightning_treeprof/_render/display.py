@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from .._analysis.analysis import analyse
 from .._analysis.loaders import worker_trees
 from .._analysis.views import Item, call_items, filtered, outermost
+from .._figures import number, plural, quantity
 from .._record.model import TREES, Record, Tree, View
 from .header import header_lines, remark_lines
-from .lines import Line, count, joined, number, percent, plural, quantity, table
+from .lines import Line, count, joined, percent, table
 from .outline import outline
 from .tables import phase_title
 from .text import report_lines

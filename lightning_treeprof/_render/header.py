@@ -6,8 +6,9 @@ from .._analysis.analysis import Analysis
 from .._analysis.gpu_waits import HOST, LAUNCHES, LOADER
 from .._analysis.limits import flops_per_s, mfu_pct, tokens_per_s
 from .._analysis.metrics import samples_per_s
+from .._figures import number, plural, quantity
 from .._record.model import PHASES, WHOLE_STEP, Record, file_and_line
-from .lines import WIDTH, Line, number, plural, printable, quantity, shorten, wrapped
+from .lines import WIDTH, Line, printable, shorten, wrapped
 from .memory import memory_lines
 
 _CAUSES = {LOADER: "the loader", LAUNCHES: "the host launching small kernels", HOST: "host code"}

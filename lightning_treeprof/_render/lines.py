@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
+from .._figures import ABSENT
+
 WIDTH = 100
-ABSENT = "-"
 
 # Control and direction characters, line separators and lone surrogates: none may act in a report.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -47,34 +48,12 @@ def shorten(text: str, max_width: int) -> str:
     return short
 
 
-def number(value: float | None) -> str:
-    """Milliseconds and the like, to about three figures."""
-    if value is None:
-        return ABSENT
-    size = abs(value)
-    return f"{value:.{0 if size >= 1000 or not size else 1 if size >= 10 else 2 if size >= 0.1 else 3}f}"
-
-
 def percent(part: float | None, whole: float | None) -> str:
     return ABSENT if part is None or not whole else f"{100 * part / whole:.0f}"
 
 
 def count(value: float) -> str:
     return "" if not value else f"{value:.0f}" if value >= 10 or value == round(value) else f"{value:.2g}"
-
-
-def quantity(value: float | None, unit: str = "B") -> str:
-    if value is None:
-        return ABSENT
-    for prefix in ("", "k", "M", "G", "T"):
-        if abs(value) < 999.5:
-            return f"{value:.3g} {prefix}{unit}"
-        value /= 1000
-    return f"{value:.3g} P{unit}"
-
-
-def plural(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 def table(

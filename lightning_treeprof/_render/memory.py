@@ -3,8 +3,9 @@
 from rich.cells import cell_len
 
 from .._analysis.memory import ALLOCATED, growth_of, leaking_row
+from .._figures import ABSENT, quantity
 from .._record.model import Memory, OutOfMemory, Record, file_and_line
-from .lines import ABSENT, WIDTH, Line, printable, quantity, shorten, wrapped
+from .lines import WIDTH, Line, printable, shorten, wrapped
 
 _HOLDERS, _HOLDERS_SHOWN = "  most in ", 3
 

@@ -9,8 +9,9 @@ from .._analysis.flat import costliest_operators
 from .._analysis.metrics import Metrics
 from .._analysis.rows import shown_columns
 from .._analysis.views import Item, call_items, module_items, outermost
+from .._figures import ABSENT, number, plural, quantity
 from .._record.model import Record, Tree, View
-from .lines import ABSENT, Line, count, number, percent, plural, quantity, table
+from .lines import Line, count, percent, table
 from .outline import outline
 
 _TITLES = {"val": "Validation", "warmup": "Warm-up", "sanity": "Sanity check"}

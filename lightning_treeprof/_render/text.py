@@ -8,10 +8,12 @@ from rich.cells import cell_len
 
 from .._analysis.analysis import Analysis, analyse
 from .._analysis.findings import Finding
+from .._figures import number, plural
 from .._record.model import STEP_PHASES, Record, Spread, View, file_and_line
 from . import tables
+from .diagnoses import diagnosis_lines
 from .header import header_lines, remark_lines
-from .lines import WIDTH, Line, joined, number, plain, plural, table, wrapped
+from .lines import WIDTH, Line, joined, plain, table, wrapped
 from .workers import worker_tables
 
 _TITLE_WIDTH = 58
@@ -61,6 +63,7 @@ def _lines(analysis: Analysis, view: View, modules_view: View) -> list[Line]:
 
 def _summary(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Line]]:
     yield header_lines(analysis)
+    yield diagnosis_lines(analysis.diagnoses)
     yield _findings(analysis.findings)
     if spread := analysis.record.spread:
         yield spread_lines(spread)

@@ -5,8 +5,9 @@ from itertools import repeat
 
 from .._analysis.loaders import waiting_pct, worker_trees
 from .._analysis.views import call_items
+from .._figures import number, plural
 from .._record.model import Loader, Record, Tree, View
-from .lines import Line, count, number, percent, plural, table
+from .lines import Line, count, percent, table
 from .outline import outline
 
 # By default, the loader that is waited for most has a table from this share of the epoch; then the next.

@@ -1,0 +1,121 @@
+"""A job with planted causes, and how one is measured against its twin."""
+
+import logging
+import multiprocessing
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+
+import lightning_treeprof as tp
+
+# The causes to fix, each with its diagnosis, which may suggest a setting. It is None if there was none.
+Fixes = Mapping[str, dict[str, Any] | None]
+
+
+@dataclass
+class Job:
+    module: L.LightningModule
+    train: Any
+    val: Any = None
+    trainer: dict[str, Any] = field(default_factory=dict)
+    epochs: int = 2  # The last one is judged.
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    causes: tuple[str, ...]  # The costliest first. A healthy job has none.
+    # It runs in a process of its own, so it may change settings of the process.
+    make: Callable[[Fixes], Job]
+    on_gpu: bool = False
+    cores: int = 1  # that it keeps busy
+
+
+class _Stopwatch(L.Callback):
+    """Times the last epoch, and does not rely on the profiler."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._start = path, 0.0
+
+    def on_train_epoch_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        self._start = _now(module)
+
+    def on_train_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        if trainer.is_global_zero:
+            self._path.write_text(str(_now(module) - self._start))
+
+
+def _now(module: L.LightningModule) -> float:
+    if module.device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+_running: list[Case] = []
+
+
+def _fit(fixes: Fixes, folder: Path) -> float:
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    case = _running[-1]
+    job = case.make(fixes)
+    options = {
+        "accelerator": "cuda" if case.on_gpu else "cpu",
+        "devices": 1,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        **job.trainer,
+    }
+    options["callbacks"] = [*options.get("callbacks", ()), _Stopwatch(folder / "seconds")]
+    profiler = tp.TreeProfiler(folder / "reports")
+    trainer = L.Trainer(default_root_dir=folder, max_epochs=job.epochs, profiler=profiler, **options)
+    trainer.fit(job.module, job.train, job.val)
+    return float((folder / "seconds").read_text())
+
+
+def run(case: Case, fixes: Fixes, folder: Path) -> tuple[float, Any]:
+    """The last epoch's seconds, and its report on rank 0."""
+    folder.mkdir(parents=True)
+    _running.append(case)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        seconds = pool.submit(_fit, fixes, folder).result()
+    reports = [report for report in tp.load(folder / "reports") if report.rank == 0]
+    return seconds, max(reports, key=lambda report: report.epoch)
+
+
+def measure(case: Case, keep: Path | None = None) -> dict[str, Any]:
+    """The job, then a twin for each cause, then the job again to even out drift. `keep` gets the reports."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(keep or scratch) / case.name
+        before, report = run(case, {}, folder / "slow")
+        found = {diagnosis["cause"]: diagnosis for diagnosis in reversed(report.diagnoses)}
+        twins = {cause: run(case, {cause: found.get(cause)}, folder / cause) for cause in case.causes}
+        after = run(case, {}, folder / "again")[0] if twins else before
+    gains = {
+        cause: {
+            "predicted_pct": found.get(cause, {}).get("gain_pct"),
+            "range_pct": found.get(cause, {}).get("gain_range_pct"),
+            "measured_pct": 100 * (1 - 2 * seconds / (before + after)),
+            "left": [diagnosis["cause"] for diagnosis in twin.diagnoses],
+        }
+        for cause, (seconds, twin) in twins.items()
+    }
+    return {
+        "planted": case.causes,
+        "found": [diagnosis["cause"] for diagnosis in report.diagnoses],
+        "gains": gains,
+        "seconds": [before, after],
+        "details": {"text": str(report)},
+    }

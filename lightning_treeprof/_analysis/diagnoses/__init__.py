@@ -1,0 +1,1 @@
+"""Why an epoch was slow, what to do, and what that should gain."""

@@ -1,0 +1,25 @@
+"""Numbers as a report writes them."""
+
+ABSENT = "-"
+
+
+def number(value: float | None) -> str:
+    """Milliseconds and the like, to about three figures."""
+    if value is None:
+        return ABSENT
+    size = abs(value)
+    return f"{value:.{0 if size >= 1000 or not size else 1 if size >= 10 else 2 if size >= 0.1 else 3}f}"
+
+
+def quantity(value: float | None, unit: str = "B") -> str:
+    if value is None:
+        return ABSENT
+    for prefix in ("", "k", "M", "G", "T"):
+        if abs(value) < 999.5:
+            return f"{value:.3g} {prefix}{unit}"
+        value /= 1000
+    return f"{value:.3g} P{unit}"
+
+
+def plural(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -38,6 +38,11 @@ def is_from_signal(error: BaseException) -> bool:
     return False
 
 
+def must_raise(error: BaseException) -> bool:
+    """Whether the error is the user's, or TREEPROF_STRICT=1 asks for every one."""
+    return os.environ.get("TREEPROF_STRICT") == "1" or is_from_signal(error)
+
+
 class Faults:
     """The warnings of one run, each given once."""
 
@@ -50,8 +55,8 @@ class Faults:
             warn(message)
 
     def report(self, what: str, error: Exception) -> None:
-        """Warn that `what` failed. Raise the error if it is the user's, or under TREEPROF_STRICT=1."""
-        if os.environ.get("TREEPROF_STRICT") == "1" or is_from_signal(error):
+        """Warn that `what` failed, unless the error must be raised."""
+        if must_raise(error):
             raise error
         self.warn_once(f"{what} failed ({type(error).__name__}: {error}); the run goes on.", key=what)
 

@@ -4,7 +4,7 @@ from functools import cached_property, lru_cache
 
 from .._record.model import Record
 from .diagnoses.diagnosis import Diagnosis
-from .diagnoses.ranking import diagnoses_of
+from .diagnoses.ranking import Verdict, verdict_of
 from .findings import Finding, findings_of
 from .gpu_waits import GpuWaits, gpu_waits
 from .metrics import Metrics
@@ -13,8 +13,16 @@ from .remarks import Remarks, remarks_of
 
 class Analysis(Metrics):
     @cached_property
+    def _verdict(self) -> Verdict:
+        return verdict_of(self)
+
+    @property
     def diagnoses(self) -> list[Diagnosis]:
-        return diagnoses_of(self)
+        return self._verdict.diagnoses
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.record.notes, *self._verdict.notes]
 
     @cached_property
     def findings(self) -> list[Finding]:

@@ -1,7 +1,7 @@
 """A step as one flat list of self times, each from the best tree that has it.
 
 Rows that every step measures come from the `steps` tree. Where sampling splits such a row into
-modules, the pieces stand in for it.
+modules, the pieces stand in for it, and never add up to more than it.
 """
 
 import math
@@ -11,8 +11,13 @@ from msgspec import Struct
 
 from .._record.model import SELF, UNSAMPLED, Key, Path, Row, Tree
 from .functions import without_functions
+from .weighing import fitted, steady_ms
 
 CPU, CUDA = "cpu", "cuda"
+
+# An earlier epoch's sample says nothing of a row that now takes less than this share of what it did then.
+_OUTDATED_SHARE = 0.5
+_OUTDATED_MS = 0.5
 
 
 class Cost(Struct, gc=False):
@@ -23,8 +28,12 @@ class Cost(Struct, gc=False):
     ms: float
     std_ms: float | None
     steps: int
-    # How much more the samples had in this part of the step than ordinary steps do: possibly noise.
+    # How much less it is if all that the samples had over ordinary steps, in this part of the step, was here.
     bias_ms: float = 0.0
+    # How much less again, if a lone sample caught this part of the step at a slow moment.
+    luck_ms: float = 0.0
+    # What is left of the samples' own figure, once they are weighed against every step.
+    weight: float = 1.0
     idle_ms: float | None = None
     syncs: float = 0.0
 
@@ -36,6 +45,11 @@ class Cost(Struct, gc=False):
     @property
     def is_loader(self) -> bool:
         return self.tree.parts[self.index] == "data"
+
+    @property
+    def sure_ms(self) -> float:
+        """What the times of every step bear out."""
+        return max(0.0, self.ms - self.bias_ms - self.luck_ms)
 
     @property
     def error_ms(self) -> float:
@@ -78,6 +92,9 @@ def costs_of(steps: Tree | None, sampled: Tree | None, clock: str) -> Costs:
 
 def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:
     pieces, keys = _split(sampled, steps)
+    step_ms, sampled_ms = (
+        tree.ms(sum(row.self_ns for row in tree.rows if row.kind != "profiler")) for tree in (steps, sampled)
+    )
     for index, (key, path) in enumerate(zip(steps.keys, steps.paths, strict=True)):
         mine = pieces.get(path, [])
         # Sampled steps may have just this row too, rather than several or one inside a module.
@@ -86,15 +103,32 @@ def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:
                 _add_gpu_waits(cost, sampled, mine[0])
             continue
         usual = steps.ms(steps.rows[index].self_ns)
-        bias = sampled.ms(sum(sampled.rows[piece].self_ns for piece in mine)) - usual
-        for piece in mine:
-            if cost := _add(found, keys[piece], sampled, piece, CPU):
-                cost.bias_ms = bias if bias > 0 else 0.0
-                if sampled.columns:
+        seen = sampled.ms(sum(sampled.rows[piece].self_ns for piece in mine))
+        if sampled.epoch != steps.epoch and usual < min(_OUTDATED_SHARE * seen, seen - _OUTDATED_MS):
+            if cost := _add(found, key, steps, index, CPU):
+                for piece in mine:
                     _add_gpu_waits(cost, sampled, piece)
+            continue
+        slowdown = (sampled_ms - seen) / (step_ms - usual) if step_ms > 1.1 * usual else 1.0
+        _add_pieces(found, steps, index, sampled, {piece: keys[piece] for piece in mine}, slowdown)
         # Work done only now and then, which the samples missed.
-        if -bias > 0.3 * usual and (cost := _add(found, (UNSAMPLED, *key[1:]), steps, index, CPU)):
-            cost.ms = -bias
+        if seen < 0.7 * usual and (cost := _add(found, (UNSAMPLED, *key[1:]), steps, index, CPU)):
+            cost.ms = usual - seen
+
+
+def _add_pieces(
+    found: Costs, steps: Tree, index: int, sampled: Tree, pieces: dict[int, Key], slowdown: float
+) -> None:
+    """The sampled rows that make up the self time of one row of `steps`."""
+    times = [sampled.ms(sampled.rows[piece].self_ns) for piece in pieces]
+    usual, seen = steps.ms(steps.rows[index].self_ns), sum(times)
+    excess = max(0.0, seen - usual)
+    luck = max(0.0, min(seen, usual) - steady_ms(steps, index, sampled.host_steps or sampled.steps))
+    for (piece, key), raw, ms in zip(pieces.items(), times, fitted(times, usual, slowdown), strict=True):
+        if ms and (cost := _add(found, key, sampled, piece, CPU, ms / raw)):
+            cost.bias_ms, cost.luck_ms = min(cost.ms, max(0.0, excess - (raw - ms))), luck
+            if sampled.columns:
+                _add_gpu_waits(cost, sampled, piece)
 
 
 def _split(sampled: Tree, steps: Tree | None) -> tuple[dict[Path, list[int]], list[Key]]:
@@ -117,7 +151,7 @@ def _split(sampled: Tree, steps: Tree | None) -> tuple[dict[Path, list[int]], li
     return pieces, keys
 
 
-def _add(found: Costs, key: Key, tree: Tree, index: int, clock: str) -> Cost | None:
+def _add(found: Costs, key: Key, tree: Tree, index: int, clock: str, weight: float = 1.0) -> Cost | None:
     row = tree.rows[index]
     ns: int | None
     if clock == CPU:
@@ -127,9 +161,9 @@ def _add(found: Costs, key: Key, tree: Tree, index: int, clock: str) -> Cost | N
         ns, std_ns, steps = tree.self_cuda_ns[index], spread[index] if spread else None, tree.gpu_steps
     if not ns or row.kind == "profiler":
         return None
-    ms, std_ms = ns / tree.steps / 1e6, None if std_ns is None else std_ns / 1e6
+    ms, std_ms = weight * ns / tree.steps / 1e6, None if std_ns is None else weight * std_ns / 1e6
     if (cost := found.get(key)) is None:
-        cost = found[key] = Cost(key, tree, index, row, ms, std_ms, steps)
+        cost = found[key] = Cost(key, tree, index, row, ms, std_ms, steps, weight=weight)
     else:
         cost.ms += ms
         cost.std_ms = None if std_ms is None else std_ms + (cost.std_ms or 0)

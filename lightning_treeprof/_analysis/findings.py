@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from .._record.model import UNSAMPLED, Earlier, Key, Record, file_and_line
+from .._figures import number
+from .._record.model import UNSAMPLED, WHOLE_STEP, Earlier, Key, Record, file_and_line
 from .costs import CUDA, Cost, Costs, standard_error
 from .functions import costliest_function
 from .metrics import Metrics
@@ -69,7 +70,7 @@ def findings_of(metrics: Metrics) -> list[Finding]:
             sibling_ratio=cost.ms / siblings_ms if siblings_ms else None,
             previous_ms=then.ms if then else None,
             stands_out=siblings_ms is not None and _exceeds(cost, siblings_ms, 0, _SIBLING_RATIO, notable_ms),
-            changed=then is not None and _has_grown(cost, then, drift, notable_ms),
+            changed=then is not None and _has_grown(metrics, cost, then, drift, notable_ms),
         )
         if len(findings) < _ALWAYS or finding.is_flagged or cost.ms >= _NOTABLE_SHARE * step_ms:
             findings.append(finding._replace(evidence=tuple(_evidence(metrics.record, finding))))
@@ -97,26 +98,34 @@ def _siblings_ms(cost: Cost, costs: Costs) -> float | None:
     same_place = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", row.module)))).fullmatch
     times = [ms for name, ms in alike if same_place(name)]
     # Layers of torch's under different names, such as `qkv` and `proj`, are not meant to be alike.
-    if not times and "torch/nn/" not in (row.source or "").replace("\\", "/"):
+    if not times and "torch/nn/" not in (row.class_source or row.source or "").replace("\\", "/"):
         times = [ms for name, ms in alike if name.rpartition(".")[0] == row.module.rpartition(".")[0]]
     return statistics.median_low(times) if times else None
 
 
 def _exceeds(cost: Cost, base_ms: float, base_error_ms: float, ratio: float, notable_ms: float) -> bool:
-    sure_ms = cost.ms - cost.bias_ms
+    sure_ms = cost.sure_ms
     # A row whose fastest call is slow is slow, however its slowest ones vary.
     row = cost.row
     fastest_ms = (row.min_ns or 0) / 1e6 * row.calls / cost.tree.steps
-    children_ms = cost.tree.ms(cost.tree.cpu_ns[cost.index]) - cost.ms
+    children_ms = cost.tree.ms(cost.tree.cpu_ns[cost.index]) - cost.ms / cost.weight
     steady = cost.steps > 1 and fastest_ms - children_ms > 0.5 * cost.ms
     noise_ms = _SIGMAS * math.hypot(0 if steady else cost.error_ms, base_error_ms)
     return sure_ms >= ratio * base_ms and sure_ms - base_ms >= max(notable_ms, noise_ms)
 
 
-def _has_grown(cost: Cost, then: Earlier, drift: float, notable_ms: float) -> bool:
+def _has_grown(metrics: Metrics, cost: Cost, then: Earlier, drift: float, notable_ms: float) -> bool:
     if then.epoch == cost.tree.epoch or cost.row.kind == "gc" or cost.key[0] == UNSAMPLED:
         return False
+    if cost.tree.tree == "sampled" and not _step_has_grown(metrics, (cost.ms - then.ms) / 2):
+        return False
     return _exceeds(cost, then.ms * drift, standard_error(then.std_ms, then.steps), _CHANGE_RATIO, notable_ms)
+
+
+def _step_has_grown(metrics: Metrics, by_ms: float) -> bool:
+    """What a sample says of one row must show in the mean of all steps too."""
+    then = next((entry for entry in metrics.record.earlier if entry.key == WHOLE_STEP), None)
+    return then is None or metrics.steps is None or metrics.steps.step_ms - then.ms >= by_ms
 
 
 def _drift(costs: Costs, earlier: dict[Key, Earlier]) -> float:
@@ -127,8 +136,10 @@ def _drift(costs: Costs, earlier: dict[Key, Earlier]) -> float:
 
 def _evidence(record: Record, finding: Finding) -> Iterator[str]:
     cost, row, was = finding.cost, finding.cost.row, finding.previous_ms
+    if cost.tree.epoch != record.epoch:
+        yield f"in epoch {cost.tree.epoch}"
     if finding.changed:
-        yield f"new this epoch; was {was:.{2 if was < 1 else 1}f}" if was else "new this epoch"
+        yield f"up from {number(was)} ms" if was else "new this epoch"
     if finding.stands_out and finding.sibling_ratio:
         yield f"{finding.sibling_ratio:.0f}x its siblings"
     if finding.clock != CUDA:
@@ -143,8 +154,6 @@ def _evidence(record: Record, finding: Finding) -> Iterator[str]:
         yield "waits for the GPU"
     if cost.is_loader and cost.idle_ms is not None and cost.idle_ms < 0.8 * cost.ms:
         yield "partly hidden by GPU work"
-    if cost.tree.epoch != record.epoch:
-        yield f"in epoch {cost.tree.epoch}"
 
 
 def _function(record: Record, cost: Cost) -> Iterator[str]:

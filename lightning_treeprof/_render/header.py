@@ -108,4 +108,4 @@ def remarks(analysis: Analysis) -> Iterator[str]:
     for compilation in found.late_compilations:
         verb = "Recompiled" if compilation.again else "Compiled"
         yield f"{verb} at {compilation.phase} step {compilation.step}, in {number(compilation.ns / 1e9)} s."
-    yield from analysis.record.notes
+    yield from analysis.notes

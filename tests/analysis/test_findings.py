@@ -8,7 +8,7 @@ def test_five_planted_faults_are_in_the_first_15_lines(clock):
     report = five_faults()[-1]
     assert [(f["name"], round(f["ms"], 6), f["evidence"]) for f in report.findings] == [
         ("data wait", 13, ["num_workers=0"]),
-        ("blocks.6 forward", 10, ["new this epoch; was 0.20", "50x its siblings"]),
+        ("blocks.6 forward", 10, ["up from 0.20 ms", "50x its siblings"]),
         ("blocks.2 forward", 8, ["40x its siblings"]),
         ("blocks.4 backward", 6, ["30x its siblings"]),
         ("Uploader.on_train_batch_end", 4, []),

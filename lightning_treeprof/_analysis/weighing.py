@@ -1,0 +1,39 @@
+"""Weighs a few sampled steps against the times that every step has."""
+
+from collections.abc import Sequence
+
+from .._record.model import Tree
+
+# Sampled steps may be this much slower in all their rows alike, since they run code that others do not.
+_EVENLY_SLOWER = 1.25
+# With fewer samples than this, their own spread says nothing of their noise.
+_ENOUGH_SAMPLES = 3
+_SIGMAS = 2.0
+
+
+def fitted(pieces_ms: Sequence[float], whole_ms: float, slowdown: float) -> list[float]:
+    """The sampled pieces of a row, cut down until they add up to no more than its time on every step.
+
+    `slowdown` is how much slower the rest of the sampled steps were. What that does not explain was a pause,
+    or work that most steps do not have, and comes off the largest pieces.
+    """
+    if (total := sum(pieces_ms)) <= whole_ms:
+        return list(pieces_ms)
+    scale = max(whole_ms / total, 1 / max(_EVENLY_SLOWER, slowdown))
+    pieces = [scale * ms for ms in pieces_ms]
+    room = whole_ms
+    for taken, ms in enumerate(sorted(pieces)):
+        if ms > (cap := room / (len(pieces) - taken)):
+            return [min(piece, cap) for piece in pieces]
+        room -= ms
+    return pieces
+
+
+def steady_ms(steps: Tree, index: int, samples: int) -> float:
+    """The self time that a row has on nearly every step. What a lone sample has beyond it may be luck."""
+    row = steps.rows[index]
+    mean_ms = steps.ms(row.self_ns)
+    if samples >= _ENOUGH_SAMPLES:
+        return mean_ms
+    fastest_ms = steps.ms((row.min_ns or 0) * row.calls - (steps.cpu_ns[index] - row.self_ns))
+    return min(mean_ms, max(0.0, fastest_ms, mean_ms - _SIGMAS * (row.self_std_ns or 0) / 1e6))

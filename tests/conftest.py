@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from lightning_treeprof import _patches
 from lightning_treeprof import _torch_private as torch_private
-from lightning_treeprof._collectors import modules
+from lightning_treeprof._collectors import cpu, modules
 from lightning_treeprof._collectors.base import Collector
 from lightning_treeprof._collectors.functions.collector import FunctionCollector
 from lightning_treeprof._events.active import active
@@ -83,6 +83,7 @@ def clock_with_functions(monkeypatch):
     fake = jobs.FakeClock()
     monkeypatch.setattr(log, "perf_counter_ns", fake)
     monkeypatch.setattr(overhead, "cost_of_a_call", lambda: 0)
+    monkeypatch.setattr(cpu, "thread_times", lambda thread: None)  # The machine's load is in real time.
     monkeypatch.setattr(jobs, "wait", fake.wait)
     return fake
 

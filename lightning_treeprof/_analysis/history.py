@@ -4,7 +4,7 @@ from itertools import islice
 
 from msgspec import structs
 
-from .._record.model import WHOLE_STEP, Earlier, Record
+from .._record.model import TREND_WINDOW, WHOLE_STEP, Earlier, Record, Trend
 from .costs import CPU, CUDA
 from .metrics import Metrics
 from .rows import ms
@@ -33,8 +33,27 @@ class History:
                     earlier.append(Earlier(key, clock, then.tree.epoch, then.steps, then.ms, then.std_ms))
                 elif cost.tree.tree == "steps" or previous.sampled:
                     earlier.append(Earlier(key, clock, epoch, steps.steps, 0.0, None))
-        return structs.replace(record, earlier=tuple(earlier))
+        trend = _continued(previous.record.trend, record.trend)
+        return structs.replace(record, earlier=tuple(earlier), trend=trend)
 
     def remember(self, record: Record) -> None:
         if record.find(record.phase, "steps") and record.phase != "warmup":
             self._previous = Metrics(record)
+
+
+def _continued(before: Trend | None, now: Trend | None) -> Trend | None:
+    """With the run's first steps, the latest that this epoch needs to fill a window, and a few between."""
+    if not (before and now):
+        return now
+    steps, latest = list(before.steps), max(0, TREND_WINDOW - len(now.steps))
+    while len(steps) > 2 * TREND_WINDOW + latest:
+        between = range(TREND_WINDOW, len(steps) - max(1, latest))
+        del steps[min(between, key=lambda i: steps[i + 1].step - steps[i - 1].step)]
+    # A row that a trend does not list took next to nothing.
+    paths = tuple(dict.fromkeys((*now.paths, *before.paths)))[:_ROWS_KEPT]
+    joined = []
+    for trend, kept in ((before, steps), (now, now.steps)):
+        for step in kept:
+            times = dict(zip(trend.paths, step.rows_us, strict=True))
+            joined.append(structs.replace(step, rows_us=tuple(times.get(path, 0) for path in paths)))
+    return Trend(paths, tuple(joined))

@@ -3,6 +3,8 @@
 from .backward import BackwardCollector
 from .base import Collector
 from .compiled.collector import CompiledCollector
+from .cpu import CpuCollector
+from .debugging import DebuggingCollector
 from .functions.collector import FunctionCollector
 from .gpu.collector import GpuCollector
 from .memory.collector import MemoryCollector
@@ -18,6 +20,8 @@ COLLECTORS: tuple[type[Collector], ...] = (
     CompiledCollector,
     FunctionCollector,
     WorkerCollector,
+    CpuCollector,
+    DebuggingCollector,
     MemoryCollector,
     OpsCollector,
     NvtxCollector,

@@ -22,6 +22,10 @@ MAX_DEPTH = 2_000
 MAX_ENTRIES = 1_000_000
 # Above this busy share, the GPU sets the pace and the host's waits are for it.
 GPU_BOUND = 0.8
+# From this share of waiting for a core, any row's time may be the machine's doing.
+CONTENDED = 0.1
+# A trend is judged by so many steps at each of its ends.
+TREND_WINDOW = 8
 
 Kind = Literal[
     "root", "data", "transfer", "hook", "backward", "optimizer", "callback", "module", "region", "op",
@@ -230,6 +234,50 @@ class CallSite(_Array, frozen=True):
     epoch: Int
 
 
+class StepTimes(_Array, frozen=True):
+    """One step in microseconds: the whole, and the self time of each of its trend's rows."""
+
+    epoch: Int
+    step: Int  # counted from the start of the run
+    us: Int
+    rows_us: Many[Int]
+
+
+class Trend(Struct, frozen=True):
+    """Some steps of the main phase, in order: the run's first, a few of earlier epochs, and this epoch's."""
+
+    paths: Many[Many[str]]
+    steps: Many[StepTimes]
+
+
+class CpuUse(Struct, frozen=True, omit_defaults=True):
+    """How the system scheduled the training thread during the epoch."""
+
+    wall_ns: Int
+    running_ns: Int
+    waiting_ns: Int  # ready to run, with no core to run on
+    process_ns: Int  # that all of the process's threads ran
+    cores: Int  # that it may run on
+    threads: Int  # torch's, within an operator
+    quota: Float | None = None  # its cgroup's, in cores
+    throttled_ns: Int | None = None  # by that quota, summed over cores
+
+    @property
+    def waiting_share(self) -> float:
+        return min(1.0, max(0.0, self.waiting_ns / self.wall_ns)) if self.wall_ns > 0 else 0.0
+
+
+class Debugging(Struct, frozen=True, omit_defaults=True):
+    """The debugging aids that were on during the epoch."""
+
+    launch_blocking: bool = False
+    anomaly_mode: bool = False
+    # In a mean training step under anomaly mode: the time to note a stack for each autograd node, and the
+    # nodes whose gradients were checked for NaN.
+    stacks_ns: Int | None = None
+    checked_nodes: Int | None = None
+
+
 class Compilation(_Array, frozen=True):
     phase: str
     step: Int
@@ -387,6 +435,9 @@ class Record(Head, frozen=True, dict=True, omit_defaults=True):
     loaders: Many[Loader] = ()
     slow_rows: Many[SlowRow] = ()
     call_sites: Many[CallSite] = ()
+    trend: Trend | None = None
+    cpu: CpuUse | None = None
+    debugging: Debugging | None = None
     work: Work | None = None
     notes: Many[str] = ()
     view: View = View()
@@ -420,6 +471,15 @@ class Record(Head, frozen=True, dict=True, omit_defaults=True):
     @property
     def wall_ns(self) -> int:
         return sum(tree.total_ns for tree in self.trees if tree.tree == "steps")
+
+    @property
+    def contention(self) -> float:
+        """The share of the epoch in which the training thread waited for a core; 0 if that is not known."""
+        return self.cpu.waiting_share if self.cpu else 0.0
+
+    @property
+    def is_contended(self) -> bool:
+        return self.contention >= CONTENDED
 
     @property
     def overhead_pct(self) -> float | None:

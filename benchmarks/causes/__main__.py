@@ -3,19 +3,15 @@
 import argparse
 import importlib
 import json
-import os
 import pkgutil
-import traceback
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
-
-# The jobs are forked from here, so asking whether there is a GPU must not open it.
-os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", TREEPROF_STRICT="1")
 
 import torch
 
-from . import jobs
-from .case import Case, measure
+from . import jobs, pool, summary
+from .case import Case, measure, prepare_to_fork
 
 
 def all_cases() -> list[Case]:
@@ -23,25 +19,39 @@ def all_cases() -> list[Case]:
     return [case for name in names for case in importlib.import_module(name).CASES]
 
 
-def main() -> None:
+def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.causes", description=__doc__)
-    parser.add_argument("names", nargs="*", default=["*"], help="of cases, with wildcards")
-    parser.add_argument("--keep", type=Path, help="a new folder for the reports")
-    parser.add_argument("--output", type=Path, default=Path("benchmark-results.json"))
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("names", nargs="*", default=["*"], help="of cases, with wildcards")
+    add("--only", choices=("cpu", "gpu"), help="by default, all that this machine can run")
+    add("--cores", type=pool.core_list, help="such as 0-7: run cases side by side, on cores of their own")
+    add("--traceml", action="store_true", help="run each job under TraceML too")
+    add("--keep", type=Path, help="a new folder for the reports")
+    add("--output", type=Path, default=Path("benchmark-results.json"))
+    add("--summarize", type=Path, nargs="+", metavar="OUTPUT", help="of earlier runs; runs nothing")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = _options()
     results = {}
-    for case in all_cases():
-        if (
-            any(fnmatch(case.name, name) for name in options.names)
-            and case.on_gpu <= torch.cuda.device_count()
-        ):
-            try:
-                result = results[case.name] = measure(case, options.keep)
-            except Exception:
-                traceback.print_exc()
-                continue
-            print(case.name, json.dumps({key: result[key] for key in result if key != "details"}), flush=True)
+    for path in options.summarize or ():
+        results |= json.loads(path.read_text())
+    if not options.summarize:
+        tasks = [
+            pool.Task(
+                case.name, partial(measure, case, options.keep, options.traceml), case.cores, case.on_gpu
+            )
+            for case in all_cases()
+            if any(fnmatch(case.name, name) for name in options.names)
+            if case.on_gpu <= torch.cuda.device_count()
+            if options.only in (None, "gpu" if case.on_gpu else "cpu")
+        ]
+        prepare_to_fork()
+        for name, results[name] in pool.results(tasks, options.cores):
+            print(*summary.case_lines(name, results[name]), sep="\n", flush=True)
             options.output.write_text(json.dumps(results))
+    print("", *summary.summary_lines(results), "", *summary.traceml_lines(results), sep="\n")
 
 
 if __name__ == "__main__":

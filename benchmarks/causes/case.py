@@ -1,5 +1,6 @@
 """A job with planted causes, and how one is measured against its twin."""
 
+import importlib
 import logging
 import multiprocessing
 import tempfile
@@ -7,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ import lightning as L
 import torch
 
 import lightning_treeprof as tp
+
+from . import traceml
 
 # The causes to fix, each with its diagnosis, which may suggest a setting. It is None if there was none.
 Fixes = Mapping[str, dict[str, Any] | None]
@@ -62,7 +66,14 @@ def _now(module: L.LightningModule) -> float:
 _running: list[Case] = []
 
 
-def _fit(fixes: Fixes, folder: Path) -> float:
+def prepare_to_fork() -> None:
+    """Imports once what takes each job seconds."""
+    for name in ("torch._dynamo", "torch.utils.tensorboard", "torchvision"):
+        with suppress(ImportError):
+            importlib.import_module(name)
+
+
+def _fit(fixes: Fixes, folder: Path, under_traceml: bool) -> float:
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     torch.manual_seed(0)
@@ -79,23 +90,43 @@ def _fit(fixes: Fixes, folder: Path) -> float:
         **job.trainer,
     }
     options["callbacks"] = [*options.get("callbacks", ()), _Stopwatch(folder / "seconds")]
-    profiler = tp.TreeProfiler(folder / "reports")
-    trainer = L.Trainer(default_root_dir=folder, max_epochs=job.epochs, profiler=profiler, **options)
-    trainer.fit(job.module, job.train, job.val)
+    with ExitStack() as stack:
+        if under_traceml:
+            options["callbacks"].append(stack.enter_context(traceml.watching(folder, options["devices"])))
+        else:
+            options["profiler"] = tp.TreeProfiler(folder / "reports")
+        stack.enter_context(redirect_stdout(stack.enter_context(open(folder / "output.txt", "w"))))
+        trainer = L.Trainer(default_root_dir=folder, max_epochs=job.epochs, **options)
+        trainer.fit(job.module, job.train, job.val)
     return float((folder / "seconds").read_text())
+
+
+def _fit_apart(case: Case, fixes: Fixes, folder: Path, *, under_traceml: bool = False) -> float:
+    folder.mkdir(parents=True)
+    _running.append(case)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_fit, fixes, folder, under_traceml).result()
 
 
 def run(case: Case, fixes: Fixes, folder: Path) -> tuple[float, Any]:
     """The last epoch's seconds, and its report on rank 0."""
-    folder.mkdir(parents=True)
-    _running.append(case)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        seconds = pool.submit(_fit, fixes, folder).result()
+    seconds = _fit_apart(case, fixes, folder)
+    for checkpoint in folder.rglob("*.ckpt"):
+        checkpoint.unlink()
     reports = [report for report in tp.load(folder / "reports") if report.rank == 0]
     return seconds, max(reports, key=lambda report: report.epoch)
 
 
-def measure(case: Case, keep: Path | None = None) -> dict[str, Any]:
+def _ask_traceml(case: Case, folder: Path) -> dict[str, Any]:
+    """Its failure is one of its results, and costs us none of ours."""
+    try:
+        _fit_apart(case, {}, folder, under_traceml=True)
+        return traceml.verdict(folder)
+    except Exception as error:
+        return {"kind": "failed to run", "summary": repr(error)}
+
+
+def measure(case: Case, keep: Path | None = None, with_traceml: bool = False) -> dict[str, Any]:
     """The job, then a twin for each cause, then the job again to even out drift. `keep` gets the reports."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(keep or scratch) / case.name
@@ -103,6 +134,7 @@ def measure(case: Case, keep: Path | None = None) -> dict[str, Any]:
         found = {diagnosis["cause"]: diagnosis for diagnosis in reversed(report.diagnoses)}
         twins = {cause: run(case, {cause: found.get(cause)}, folder / cause) for cause in case.causes}
         after = run(case, {}, folder / "again")[0] if twins else before
+        peer = {"traceml": _ask_traceml(case, Path(scratch) / "traceml")} if with_traceml else {}
     gains = {
         cause: {
             "predicted_pct": found.get(cause, {}).get("gain_pct"),
@@ -117,5 +149,6 @@ def measure(case: Case, keep: Path | None = None) -> dict[str, Any]:
         "found": [diagnosis["cause"] for diagnosis in report.diagnoses],
         "gains": gains,
         "seconds": [before, after],
+        **peer,
         "details": {"text": str(report)},
     }

@@ -1,4 +1,4 @@
-"""Module times inside a compiled model against kernel records, and the cost of a sample.
+"""Module times inside a compiled model against kernel records, and the cost of a sample, on a GPU.
 
 Run it as `python -m benchmarks.compiled`. The models compile at once, and take turns on the device.
 """
@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import threading
+from bisect import bisect_right
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -29,25 +30,28 @@ _STEPS = 4
 _Key = tuple[str, str]  # a module and a direction
 
 
-def _reference(job: workloads.Job) -> tuple[Counter[_Key], float, float]:
-    """Kernel ms a step: by module, in all, and in the optimizer. On a CPU they are the host's times."""
+def _reference(job: workloads.Job) -> tuple[Counter[_Key], float]:
+    """Kernel ms a step: by module, and in all."""
     window = kernels.Window(3, 3 + _STEPS)
     with origins.around_launches(lambda o: record_function(f"{_SCOPE}{o.owner or 'net'} {o.direction}")):
         workloads.fit(job, 4 + _STEPS, callbacks=[window])
+    # torch's own tables leave out the kernels that Triton launches, so they are linked here.
+    events = window.profile.profiler.kineto_results.events()
+    on_host = sorted((e for e in events if e.device_type().name == "CPU"), key=lambda e: e.start_ns())
+    scopes = [event for event in on_host if event.name().startswith(_SCOPE)]
+    starts = [scope.start_ns() for scope in scopes]
+    launched = {
+        event.correlation_id(): event.start_ns() for event in on_host if event.name().startswith("cu")
+    }
     times: Counter[_Key] = Counter()
-    total = optimizer = 0.0
-    for event in (event for event in window.profile.events() if event.device_type.name == "CPU"):
-        if job.batch.is_cuda:
-            us = sum(kernel.duration for kernel in event.kernels if kernel.name != event.name)
-        else:
-            us = event.self_cpu_time_total
-        total += (ms := us / 1000 / _STEPS)
-        optimizer += ms * ("fused_adam" in event.name or "foreach" in event.name)
-        while event is not None and not event.name.startswith(_SCOPE):
-            event = event.cpu_parent
-        if event is not None:
-            times[tuple(event.name.removeprefix(_SCOPE).split())] += ms
-    return times, total, optimizer
+    total = 0.0
+    for kernel in (e for e in events if e.device_type().name == "CUDA" and not e.is_user_annotation()):
+        total += (ms := kernel.duration_ns() / 1e6 / _STEPS)
+        time = launched.get(kernel.correlation_id(), 0)
+        scope = scopes[bisect_right(starts, time) - 1]
+        if scope.start_ns() <= time <= scope.end_ns():
+            times[tuple(scope.name().removeprefix(_SCOPE).split())] += ms
+    return times, total
 
 
 def _with_descendants(own: Counter[_Key]) -> Counter[_Key]:
@@ -68,33 +72,35 @@ def measure(name: str, compiled: Any, turn: Any) -> dict[str, Any]:
     with turn:
         workloads.fit(job, 10)
         report = workloads.fit(job, 40, profiler=tp.TreeProfiler()).reports[0]
-        cost = accuracy.sample_cost_ms(job) if job.batch.is_cuda else None
+        cost = accuracy.sample_cost_ms(job)
         # Last, since torch's profiler slows the steps that follow it.
-        truth, step_ms, optimizer_ms = _reference(job)
+        truth, step_ms = _reference(job)
 
     rows = accuracy.sampled_rows(report)
     ours: Counter[_Key] = Counter()
     for row in (row for row in rows if row["module"]):
-        ours[row["module"], row["direction"]] += (
-            row["self_cuda_ms" if job.batch.is_cuda else "self_cpu_ms"] or 0
-        )
+        ours[row["module"], row["direction"]] += row["self_cuda_ms"] or 0
     measured, true = _with_descendants(ours), _with_descendants(truth)
     errors = sorted(100 * abs(measured[key] / ms - 1) for key, ms in true.items() if ms > 0.005 * step_ms)
-    whole = rows[0]["cuda_ms" if job.batch.is_cuda else "cpu_ms"]
+    own_errors = [100 * abs(ours[key] / ms - 1) for key, ms in truth.items() if ms > 0.001 * step_ms]
+    whole = rows[0]["cuda_ms"]
+    optimizer = sum(row["cuda_ms"] or 0 for row in rows if row["kind"] == "optimizer")
     return {
         "module_rows": sum(bool(row["module"]) for row in rows),
         "compared_rows": len(errors),
         "median_error_pct": statistics.median(errors),
         "p90_error_pct": errors[int(0.9 * len(errors))],
-        "in_another_row_pct": 100 * (truth - ours).total() / truth.total(),
-        "step_with_module_pct": 100 * ours.total() / whole,
-        "step_below_the_model_pct": 100 * sum(ms for key, ms in ours.items() if key[0] != "net") / whole,
-        "step_in_optimizer_pct": 100 * optimizer_ms / step_ms,
+        "median_self_error_pct": statistics.median(own_errors),
+        "with_module_pct": 100 * ours.total() / (whole - optimizer),
+        "below_the_model_pct": 100
+        * sum(ms for key, ms in ours.items() if key[0] != "net")
+        / (whole - optimizer),
+        "optimizer_pct_of_step": 100 * optimizer / whole,
         "kernel_ms": step_ms,
         "busy_ms": whole,
         "sample_cost_ms": cost,
         "details": {
-            "rows": [(*key, truth[key], ours[key]) for key in truth | ours],
+            "rows": [(*key, truth[key], ours[key]) for key in {**truth, **ours}],
             "text": str(report),
         },
     }
@@ -114,8 +120,7 @@ def _work(name: str, compiled: Any, turn: Any, output: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compiled", description=__doc__)
-    names = ["gpt2", "resnet50"] if torch.cuda.device_count() else ["small-cpu"]
-    parser.add_argument("--workloads", nargs="+", default=names)
+    parser.add_argument("--workloads", nargs="+", default=["gpt2", "resnet50"])
     parser.add_argument("--output", type=Path, default=Path(), help="the folder for each model's JSON file")
     options = parser.parse_args()
     context = multiprocessing.get_context("spawn")

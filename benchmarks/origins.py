@@ -94,6 +94,9 @@ def _origin(work: Any, names: dict[str, str]) -> tuple[bool, int, list[Operation
         nodes, work = nodes[-1:], [V.graph.scheduler.current_node]
     nbytes = sum(node.get_read_write_buffers_sizes() for node in work if hasattr(node, "get_nodes"))
     operations = dict.fromkeys(filter(None, (_operation(node, names) for node in nodes)))
+    # A node that a pass has replaced, such as a padded product, has lost its origin. Its user has the same.
+    while not operations and nodes and (nodes := list(nodes[-1].users)[:1]):
+        operations = dict.fromkeys(filter(None, [_operation(nodes[0], names)]))
     return V.graph.is_backward, nbytes, list(operations)
 
 

@@ -28,12 +28,11 @@ def train(profile, *, sizes=(8192,), compiled=True, **options):
     torch.manual_seed(0)
     model = nn.Sequential(*(Layer(8192 if i == HEAVY else 128) for i in range(3))).cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    if compiled:
-        model.compile(**options)
+    net = torch.compile(model, **options) if compiled else model
     with profile(model) as prof:
         for step in range(16):
             with torch.autocast("cuda", torch.bfloat16):
-                loss = model(torch.randn(sizes[step % len(sizes)], 512, device="cuda")).square().mean()
+                loss = net(torch.randn(sizes[step % len(sizes)], 512, device="cuda")).square().mean()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -131,8 +131,6 @@ def _evidence(record: Record, finding: Finding) -> Iterator[str]:
         yield f"new this epoch; was {was:.{2 if was < 1 else 1}f}" if was else "new this epoch"
     if finding.stands_out and finding.sibling_ratio:
         yield f"{finding.sibling_ratio:.0f}x its siblings"
-    if finding.clock != CUDA:
-        yield from _function(record, cost)
     if row.kind == "data" and record.workers is not None:
         yield f"num_workers={record.workers}"
     if row.kind == "comm":
@@ -145,6 +143,8 @@ def _evidence(record: Record, finding: Finding) -> Iterator[str]:
         yield "partly hidden by GPU work"
     if cost.tree.epoch != record.epoch:
         yield f"in epoch {cost.tree.epoch}"
+    if finding.clock != CUDA:
+        yield from _function(record, cost)
 
 
 def _function(record: Record, cost: Cost) -> Iterator[str]:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from .._collectors.base import Collector, Need
 from .._events.step import Step
 
-# None comes before the run has had this many steps, so that a short run keeps all its times. A collector
-# that takes times has at most one in this many of a loop's steps.
+# None comes before the run has had this many steps, so that a short run keeps all its times.
 _SETTLED_STEPS = 8
+# A collector that takes times has at most one in this many of a loop's steps. Few jobs have this period.
+_TIMING_GAP = 7
 # The first few urgent ones come at once. Any other waits until it costs no more than this share of the run.
 _FREE = 3
 _SHARES = {Need.URGENT: 0.001, Need.REFRESH: 0.0001}
@@ -49,7 +50,7 @@ class Inspections:
             return ()
         accounts = self._accounts[step.loop, expects_optimizer]
         due = [collector for collector, account in accounts.items() if account.due_at <= step.start_ns]
-        timing = [c for c in due if step.index >= _SETTLED_STEPS * (accounts[c].taken + 1)]
+        timing = [c for c in due if step.index >= _SETTLED_STEPS + _TIMING_GAP * accounts[c].taken]
         return tuple([collector for collector in due if collector.only_counts] or timing[:1])
 
     def next_at(self, loop: str) -> float:

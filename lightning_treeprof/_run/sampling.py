@@ -165,6 +165,11 @@ class Sampler:
                 series.rate = max(0.0, spare) / self._elapsed_ns * series.step_ns / cost * solvency
 
     @property
+    def insists(self) -> bool:
+        """Whether a wanted step must be a sample. Where all steps are wanted, none would be inspected."""
+        return self._series.forced or bool(self._series.due) or self._period not in (None, 1)
+
+    @property
     def is_accumulating(self) -> bool:
         """Whether earlier batches' gradients await the optimizer."""
         return 0 < self._accumulated < self._accumulation

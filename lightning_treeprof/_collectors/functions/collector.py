@@ -52,7 +52,7 @@ class FunctionCollector(Collector):
 
     def _can_look(self) -> bool:
         tool = other_tool()
-        self._yielded_to = tool or self._yielded_to
+        self._yielded_to, self._sampler.yields = tool or self._yielded_to, tool is not None
         return tool is None
 
     def _wake_sampler(self) -> None:

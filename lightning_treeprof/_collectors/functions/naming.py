@@ -54,7 +54,7 @@ def _path(stack: Stack, around: Stack, own: Container[str], names_loop: bool) ->
         return inner[:1]
     if any(function.name.endswith(_PLAIN_FUNCTIONS) for function in inner):
         return ()
-    if names_loop:
+    if names_loop and start and stack[start - 1].origin is Origin.LIBRARY:
         inner = (*(f for f in stack[:start][-2:] if f.origin is Origin.LIBRARY), *inner)
     return tuple(function for function in inner if not function.file.startswith(_PLAIN_FOLDERS))
 

@@ -10,8 +10,8 @@ from .stacks import Origin
 
 # Shares still hold for a row that has shrunk or grown by less than these.
 _SHRUNK, _GROWN = 0.4, 1.5
-# Noise and the timer change a row's time by less than these. Otherwise the step did something else.
-_FASTER, _SLOWER = 0.5, 2.5
+# A row that varies by more than this share may have grown by a function that no timed step ran.
+_STEADY, _GROWN_UNSTEADILY = 0.25, 1.1
 # The median of so many timings stands for a row, so that one disturbed step does not count.
 TIMINGS = 3
 _MAX_PROFILES = 3
@@ -27,17 +27,21 @@ class Profile(NamedTuple):
     waits: Times
 
     def is_like(self, ns: float) -> bool:
-        return ns <= _GROWN * self.ns and self.ns <= _GROWN * ns
+        return are_alike(self.ns, ns)
 
     @property
     def users_ns(self) -> float:
         return sum(ns for path, ns in self.times.items() if path and path[0].origin is Origin.USER)
 
 
+def are_alike(first_ns: float, second_ns: float) -> bool:
+    return max(first_ns, second_ns) <= _GROWN * min(first_ns, second_ns)
+
+
 def with_timing(profiles: Sequence[Profile], times: Times, waits: Times, usual_ns: float) -> list[Profile]:
     """The newest comes first. `usual_ns` is what the row takes in sampled steps."""
     ns = sum(times.values())
-    ns = usual_ns if _FASTER * usual_ns <= ns <= _SLOWER * usual_ns else ns
+    ns = usual_ns if are_alike(ns, usual_ns) else ns
     timings = (times, *next((profile.timings for profile in profiles if profile.is_like(ns)), ()))[:TIMINGS]
     if len(timings) == TIMINGS:
         paths = {path for timing in timings for path in timing}
@@ -58,7 +62,8 @@ def estimate(profiles: Sequence[Profile], mean_ns: float, std_ns: float, usual_n
         if varies and (low is not nothing or mean_ns < _SHRUNK * high.ns):
             return added(scaled(_fitted(low, low.ns), 1 - share), scaled(_fitted(high, high.ns), share))
     if near := next((p for p in profiles if _SHRUNK * p.ns <= mean_ns <= _GROWN * p.ns), None):
-        return _fitted(near, mean_ns)
+        is_steady = std_ns <= _STEADY * mean_ns or near.waits or not near.users_ns
+        return _fitted(near, mean_ns if is_steady else min(mean_ns, _GROWN_UNSTEADILY * near.ns))
     # A library's loop does the same in every step, and samples slow it more than they do the user's work.
     if high is not None and not high.users_ns and not high.waits:
         return _fitted(high, mean_ns)

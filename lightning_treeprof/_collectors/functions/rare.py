@@ -23,7 +23,7 @@ LEAST_NS = 5_000_000
 # A row's slow steps are watched for if they take this share of the time.
 _LEAST_SHARE = 0.03
 _FIRST_WATCH_STEPS = 120
-_SAMPLES_A_SLOW_STEP = 8
+_SAMPLES_A_SLOW_STEP = 12
 # So many of a row's slow steps are sampled in an epoch, while watching is within the sampler's allowance.
 _WATCHED_SLOW_STEPS = 3
 _FREE_NS = 5_000_000
@@ -62,7 +62,7 @@ class RareFunctions:
         self._sampled: dict[tuple[str, Node], Times] = {}
         self._last_step: dict[tuple[str, Node], int] = {}
         # This epoch's samples of steps that came to nothing, and of a sole step.
-        self._uncounted: dict[Key, int] = {}
+        self._uncounted: Counter[Key] = Counter()
         self._sole: dict[Key, int] = {}
 
     def note_loop(self) -> None:
@@ -70,10 +70,11 @@ class RareFunctions:
         self._loop = self._places.leading_to(outwards(sys._getframe())).stack
 
     def add_slow_step(self, step: Step, timings: Timings, totals: Totals) -> None:
+        self._sampler.end_step(step)
         samples = self._sampler.take(between=False)
         mine = {key: ns for key, ns in samples.items() if key.step is step}
         if not step.counted:
-            self._uncounted = self._uncounted | mine
+            self._uncounted = self._uncounted + Counter({k._replace(step=None): ns for k, ns in mine.items()})
             return
         stats, stacks = totals.phases[step.phase].stats, by_row(mine)
         others = {key: ns for key, ns in samples.items() if key.step and key.step.phase == step.phase}
@@ -148,6 +149,7 @@ class RareFunctions:
     def end_observed_step(self, step: Step) -> None:
         """Only a block that never ended a batch is still `sole`."""
         if step.sole:
+            self._sampler.end_step(step)
             self._sole = {
                 key: ns for key, ns in self._sampler.take(between=False).items() if key.step is step
             }
@@ -159,7 +161,7 @@ class RareFunctions:
 
     def between(self) -> dict[Key, int]:
         samples = {key: ns for key, ns in self._sampler.samples.copy().items() if key.step is None}
-        return samples | self._uncounted
+        return Counter(samples) + self._uncounted
 
     def fitted(
         self, samples: Mapping[Key, int], self_ns: Mapping[Node, int], *, with_modules: bool = False
@@ -170,7 +172,7 @@ class RareFunctions:
                 yield node, at_most(self._paths(node, stacks), true_ns, fill=stacks.total() > 0.8 * true_ns)
 
     def new_epoch(self) -> None:
-        self._slow, self._uncounted, self._sole = {}, {}, {}
+        self._slow, self._uncounted, self._sole = {}, Counter(), {}
         self._sampler.take(between=True)
 
 

@@ -46,6 +46,8 @@ class StackSampler:
     def __init__(self, log: RunLog, step: Callable[[], Step | None]) -> None:
         # All that it has cost, and the part of that in steps that it watched.
         self.cost_ns = self.watching_ns = 0
+        # To a debugger or another profiler.
+        self.yields = False
         # A step's length in each phase.
         self.usual_ns: dict[str, float] = {}
         # Nanoseconds. Any thread may read a copy.
@@ -57,10 +59,10 @@ class StackSampler:
         self._count = 0
         self._watched: str | None = None
         self._watch_until = self._watch_interval_ns = 0
-        # The last sample, whether it had to take the interpreter by force, and the first sample of its row.
+        # The last sample, whether it had to take the interpreter by force, and its time and its row's first.
         self._previous: Key | None = None
         self._was_kept = False
-        self._row_began = 0
+        self._sampled_at = self._row_began = 0
         # Without the interpreter's lock, reading another thread's frames is never safe.
         self._closed = not getattr(sys, "_is_gil_enabled", lambda: True)()
         self._pid = os.getpid()
@@ -91,7 +93,13 @@ class StackSampler:
     def take(self, *, between: bool) -> dict[Key, int]:
         """The samples between steps, or else those in steps."""
         keys = [key for key in self.samples.copy() if (key.step is None) == between]
-        return {key: self.samples.pop(key) for key in keys}
+        return {key: self.samples.pop(key, 0) for key in keys}
+
+    def end_step(self, step: Step) -> None:
+        """Its last sample also stands for the time since."""
+        if (previous := self._previous) and previous.step is step:
+            self._previous = None
+            self._add(previous, min(perf_counter_ns() - self._sampled_at, _LONGEST_INTERVAL_NS))
 
     def close(self) -> None:
         self._closed = True
@@ -106,8 +114,8 @@ class StackSampler:
             while not self._closed:
                 was_woken = self._wake.acquire(timeout=interval / 1e9)
                 now, started, step = perf_counter_ns(), clock(), self._step()
-                if self._previous and (was_woken or self._previous.step is not step):
-                    self._add(self._previous, (now - last) // 2)
+                if (previous := self._previous) and (was_woken or previous.step is not step):
+                    self._add(previous, (now - last) // 2)
                     self._previous, last = None, (last + now) // 2
                 if was_woken:
                     interval = _SHORTEST_INTERVAL_NS
@@ -133,8 +141,8 @@ class StackSampler:
         return free_ns + _COST_SHARE * (self._log.clock() - self._started)
 
     def _is_wanted(self, step: Step | None) -> bool:
-        if step is None or step.sole:
-            return True
+        if self.yields or step is None or step.sole:
+            return not self.yields
         if step.mode not in (None, Mode.HOST) or step.window:
             return False
         overdue_ns = 2 * self.usual_ns.get(step.phase, math.inf) + _LONGEST_INTERVAL_NS
@@ -144,6 +152,8 @@ class StackSampler:
     def _sample(self, step: Step | None, since: int, now: int, late_ns: int) -> None:
         if not (count := self._count % _MAX_SAMPLES_A_TREE):
             self._root = Place()
+        if step and not step.sole and len(self.samples) >= _MAX_KEYS:
+            self.take(between=False)
         node, frames = self._log.top.node, frames_of(self._log.thread)
         key, previous, was_kept = (
             Key(step, node, self._root.leading_to(frames)),
@@ -154,6 +164,7 @@ class StackSampler:
             self._row_began = now
         paused_ns = self._log.pauses.collecting_ns(since, now)
         self._count, self._previous, ns = count + 1, key, now - since - paused_ns
+        self._sampled_at = now
         self._was_kept = late_ns - paused_ns >= sys.getswitchinterval() * 1e9
         if paused_ns > _SHORTEST_INTERVAL_NS:
             self._add_collection(step, frames, paused_ns)

@@ -9,7 +9,7 @@ from ..._events.stats import Timings
 from ..base import Need
 from .call_sites import collects, waits_for_gpu
 from .naming import Times, added, corrected, own_function, paths_of
-from .profiles import TIMINGS, Profile, with_timing
+from .profiles import TIMINGS, Profile, are_alike, with_timing
 from .stacks import Stack, is_users
 from .timed_step import TimedRow
 
@@ -131,7 +131,9 @@ class SteadyFunctions:
                 ns = sum(ns for _, ns in stacks_in(row))
                 usual_ns = min(usual.of(node), usual.last(node), key=lambda other: abs(other - ns))
                 times, slowed, waits = _paths(node, row)
-                times = corrected(times, slowed, usual_ns)
+                # If the timer cannot explain the difference, the step did something else than usual.
+                if are_alike(sum((truer := corrected(times, slowed, usual_ns)).values()), usual_ns):
+                    times = truer
                 profiles[node] = with_timing(profiles.get(node, ()), times, waits if on_gpu else {}, usual_ns)
         self.profiles = profiles
 

@@ -60,6 +60,8 @@ def _rows(
             "cuda_std_ms": values.get("cuda_std_ms"),
             **{f"p{p}_ms": ms(tree.percentiles.get(f"p{p}")) if not index else None for p in (50, 95, 99)},
             "compiled": row.compiled,
+            "fused": bool(values.get("fused")),
+            "class_source": (row.class_source or row.source) if row.module is not None else None,
             "left_bytes": values.get("left_bytes"),
             "op": op and op.name,
             "thread": op.thread if op else path[0] if tree.tree == "thread" else None,

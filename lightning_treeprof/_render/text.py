@@ -11,10 +11,10 @@ from .._analysis.findings import Finding
 from .._record.model import STEP_PHASES, Record, Spread, View, file_and_line
 from . import tables
 from .header import header_lines, remark_lines
-from .lines import WIDTH, Line, joined, number, plain, plural, table, wrapped
+from .lines import WIDTH, Line, joined, number, plain, plural, printable, shorten, table, wrapped
 from .workers import worker_tables
 
-_TITLE_WIDTH = 58
+_TITLE_WIDTH, _LEAST_TITLE_WIDTH = 58, 40
 _SCREEN_LINES = 44
 
 
@@ -100,9 +100,12 @@ def _findings(findings: list[Finding]) -> list[Line]:
     if not findings:
         return []
     clock = "self CUDA time" if findings[0].clock == "cuda" else "self time"
+    # Titles give up their classes and sources before the evidence gives up a function's name.
+    room = WIDTH - 20 - max(cell_len("; ".join(finding.evidence)) for finding in findings)
+    width = min(_TITLE_WIDTH, max(_LEAST_TITLE_WIDTH, room))
     body = []
     for rank, finding in enumerate(findings, 1):
-        name = f"{rank} {finding_title(finding, _TITLE_WIDTH)}"
+        name = f"{rank} {finding_title(finding, width)}"
         body.append(([name, number(finding.cost.ms), f"{finding.pct:.0f}"], "yellow" * finding.is_flagged))
     heading, *rows = table([f"Look here ({clock})", "ms/step", "%"], body, _TITLE_WIDTH + 16)
     lines = [heading]
@@ -110,7 +113,8 @@ def _findings(findings: list[Finding]) -> list[Line]:
         evidence = list(finding.evidence)
         while len(evidence) > 1 and cell_len(line.text) + 2 + len("; ".join(evidence)) > WIDTH:
             evidence.pop()
-        lines.append(Line(f"{line.text}  {'; '.join(evidence)}".rstrip(), line.style))
+        shown = shorten(printable("; ".join(evidence)), WIDTH - 2 - cell_len(line.text))
+        lines.append(Line(f"{line.text}  {shown}".rstrip(), line.style))
     return lines
 
 

@@ -12,6 +12,9 @@ from .._record.model import Loader, Record, Row, Tree, file_and_line
 from .header import header_lines, remarks
 from .text import finding_title, spread_lines
 
+# Columns beside the times, for a tree that has them.
+_AMOUNTS = {"memory": "self_peak_bytes", "FLOPs": "self_flops"}
+
 
 def page(records: Sequence[Record]) -> str:
     # With `<` escaped, no name can end the script element. The script puts names in as text only.
@@ -68,14 +71,18 @@ def _tree(tree: Tree) -> dict[str, Any]:
     for row, cuda_ns, is_fused in zip(tree.rows, tree.self_cuda_ns, tree.column("fused"), strict=True):
         label = [row.name, row.kind, row.direction, row.module, _about(tree, row, bool(is_fused)), row.source]
         rows.append([row.parent, *label, row.calls, row.self_ns, cuda_ns, row.part])
-    return {"phase": tree.phase, "tree": tree.tree, "epoch": tree.epoch, "steps": tree.steps, "rows": rows}
+    amounts = {title: tree.columns[name] for title, name in _AMOUNTS.items() if any(tree.column(name))}
+    identity = {"phase": tree.phase, "tree": tree.tree, "epoch": tree.epoch}
+    return identity | {"steps": tree.steps, "rows": rows, "amounts": amounts}
 
 
 def _about(tree: Tree, row: Row, is_fused: bool) -> str | None:
     """What stands beside a row's name."""
     if row.op:
         return row.op.shapes
-    words = [row.class_name != row.name and row.class_name, "[compiled]" * row.compiled, "[fused]" * is_fused]
-    if row.source and (row.kind == "function" or tree.tree == "worker"):
+    starts_compiled = row.compiled and not (row.parent >= 0 and tree.rows[row.parent].compiled)
+    class_name = None if row.class_name == row.name else row.class_name
+    words = [class_name, "[compiled]" * starts_compiled, "[fused]" * is_fused]
+    if row.source and (row.kind in ("function", "logger") or tree.tree == "worker"):
         words.append(file_and_line(row.source))
     return " ".join(word for word in words if word) or None

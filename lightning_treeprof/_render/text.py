@@ -91,7 +91,7 @@ def finding_title(finding: Finding, max_width: int = WIDTH) -> str:
     """The name, with as much of the class and source line as there is room for."""
     name, row = finding.cost.name, finding.cost.row
     source = row.source and file_and_line(row.source)
-    about = list(filter(None, [None if row.kind == "callback" else row.class_name, source]))
+    about = list(filter(None, [None if row.kind in ("callback", "logger") else row.class_name, source]))
     titles = (f"{name} ({', '.join(about[first:])})" for first in range(len(about)))
     return next((title for title in titles if cell_len(title) <= max_width), name)
 

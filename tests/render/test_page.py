@@ -58,7 +58,7 @@ def test_exploring_a_run(clock, visit):
     assert "blocks.6 forward" in page.inner_text("#findings")
     assert (page.locator("#trend .bar").count(), page.locator("#ranks .bar").count()) == (3, 2)
     assert page.locator("#clock option[value=cuda]").is_disabled()
-    assert cells(page, "6") == ["10.0", "22.9", "10.0", "1"]
+    assert cells(page, "6")[:4] == ["10.0", "22.9", "10.0", "1"]
 
     page.click("#collapse")
     assert names(page)[:4] == ["step", "training_step", "data wait", "backward"]
@@ -101,6 +101,21 @@ def test_each_loader_leads_to_its_workers(clock, monkeypatch, visit):
     assert "worker_jobs.py:" in page.inner_text("#body")
     page.locator("#loaders tr").first.click()
     assert cells(page, "Slow")[:2] == ["8.00", "100.0"]
+
+
+def test_memory_and_flops_have_columns(visit):
+    model = jobs.Net(blocks=1)
+    with tp.profile(model) as prof:
+        for _ in range(12):
+            jobs.train_step(model)
+            prof.step()
+    prof.report.export("page.html")
+    page = visit("page.html")
+    assert page.locator("#head span").all_inner_texts()[-2:] == ["memory", "FLOPs"]
+    page.select_option("#direction", "forward")
+    page.fill("#search", "stem")
+    assert cells(page, "stem")[-1].strip() == str(2 * 2 * jobs.WIDTH**2)
+    assert cells(page, "stem")[-2].endswith("B")
 
 
 def test_cuda_times(visit):

@@ -7,6 +7,7 @@ const COLORS = {
   data: "#e9b44c", forward: "#7fb2e5", backward: "#ef9a8a", optimizer: "#8fcb9b",
   callbacks: "#c3a6e1", comm: "#d9cf73", other: "#c2c8d0",
 };
+const UNITS = { memory: "B", FLOPs: "" };
 const state = { report: null, nodes: [], roots: [], shown: [], bars: [], sort: "total", ascending: false, zoom: null, chosen: null };
 // Whether the user opened or closed a row, by path, so that it stays so in other epochs and ranks.
 const opened = new Map();
@@ -22,6 +23,12 @@ function figure(value) {
   if (value === null || value === undefined) return "–";
   const size = Math.abs(value);
   return value.toFixed(size >= 1000 || !size ? 0 : size >= 10 ? 1 : size >= 0.1 ? 2 : 3);
+}
+
+function quantity(value, unit) {
+  if (!value) return "";
+  const power = Math.max(0, Math.min(5, Math.floor(Math.log10(Math.abs(value) / 0.9995) / 3)));
+  return `${+(value / 1000 ** power).toPrecision(3)} ${["", "k", "M", "G", "T", "P"][power]}${unit}`;
 }
 
 function setOptions(select, options, wanted) {
@@ -121,6 +128,7 @@ function loadTree() {
   const nodes = (state.nodes = []);
   state.roots = [];
   state.inWorkers = tree?.tree === "worker";
+  state.amounts = Object.keys(tree?.amounts ?? {});
   state.unit = state.inWorkers ? "batch" : "step";
   for (const [above, name, kind, direction, module, about, source, calls, cpu, cuda, part] of tree?.rows ?? []) {
     const parent = nodes[above] ?? null, perStep = 1e6 * tree.steps;
@@ -130,6 +138,7 @@ function loadTree() {
       own: { cpu: cpu / perStep, cuda: cuda === null ? null : cuda / perStep },
       text: `${name}\n${module ?? ""}\n${about ?? ""}`.toLowerCase(),
     };
+    for (const key of state.amounts) node.own[key] = tree.amounts[key][nodes.length] / tree.steps;
     nodes.push(node);
     (parent?.children ?? state.roots).push(node);
   }
@@ -139,6 +148,7 @@ function loadTree() {
   $("direction").disabled = !nodes.some((node) => node.direction);
   if ($("direction").disabled) $("direction").value = "";
   if (state.hasGpu !== hadGpu) $("clock").value = state.hasGpu ? "cuda" : "cpu";
+  if (state.sort in UNITS && !state.amounts.includes(state.sort)) state.sort = "total";
   state.zoom = state.chosen = null;
   addUp();
 }
@@ -150,6 +160,7 @@ function addUp() {
     node.self = counts ? node.own[clock] : 0;
     node.total = node.self;
     node.other = counts ? node.own[other] : 0;
+    for (const key of state.amounts) node[key] = counts ? node.own[key] : 0;
     node.wanted = counts;
   }
   const plus = (a, b) => (a === null ? b : a + (b ?? 0));
@@ -158,6 +169,7 @@ function addUp() {
     if (!parent) continue;
     parent.total = plus(parent.total, total);
     parent.other = plus(parent.other, beside);
+    for (const key of state.amounts) parent[key] += state.nodes[index][key];
     parent.wanted ||= wanted;
   }
   state.whole = state.roots.reduce((sum, root) => sum + root.total, 0);
@@ -195,6 +207,7 @@ function drawHead() {
   const other = $("clock").value === "cpu" ? "CUDA" : "CPU";
   const columns = [["name", "name"], ["total", `ms/${state.unit}`], ["total", "%"], ["self", "self"], ["calls", "calls"]];
   if (state.hasGpu) columns.push(["other", other]);
+  columns.push(...state.amounts.map((key) => [key, key]));
   $("head").replaceChildren(...columns.map(([key, text]) => {
     const cell = element("span", "", text + (key === state.sort && text !== "%" ? (state.ascending ? " ▴" : " ▾") : ""));
     cell.setAttribute("role", "columnheader");
@@ -224,6 +237,7 @@ function drawRows() {
     const share = node.total === null || !state.whole ? "–" : ((100 * node.total) / state.whole).toFixed(1);
     const cells = [figure(node.total), share, figure(node.self), node.calls ? String(+node.calls.toFixed(2)) : ""];
     if (state.hasGpu) cells.push(figure(node.other));
+    cells.push(...state.amounts.map((key) => quantity(node[key], UNITS[key])));
     row.append(...cells.map((text) => element("span", "", text)));
     if (node.children.length) {
       row.setAttribute("aria-expanded", node.open);
@@ -258,7 +272,7 @@ function colorOf(node) {
   if (state.nodes.length && $("search").value.trim() && !node.match) return "#dfe3e8";
   if (state.inWorkers) return COLORS.data;
   for (let above = node; above; above = above.parent) {
-    const part = above.kind === "transfer" ? "data" : (above.part ?? above.direction);
+    const part = { transfer: "data", logger: "callbacks" }[above.kind] ?? above.part ?? above.direction;
     if (part) return COLORS[part] ?? COLORS.other;
   }
   return COLORS.other;

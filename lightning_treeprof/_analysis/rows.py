@@ -17,8 +17,15 @@ _INTERNAL = ("idle_ns", "syncs", "self_cuda_std_ns", "self_operators", "self_ari
 def all_rows(record: Record) -> list[dict[str, Any]]:
     """Every row has the same keys: the released ones, then those of any other column in the record."""
     columns = [shown_columns(tree) | _against_limits(record, tree) for tree in record.trees]
+    if any("fused" in tree.columns or any(row.class_source for row in tree.rows) for tree in record.trees):
+        columns = [shown | _about_modules(tree) for tree, shown in zip(record.trees, columns, strict=True)]
     absent = dict.fromkeys(name for shown in columns for name in shown)
     return [row for pair in zip(record.trees, columns, strict=True) for row in _rows(*pair, absent)]
+
+
+def _about_modules(tree: Tree) -> dict[str, Sequence[Any]]:
+    sources = [None if row.module is None else row.class_source or row.source for row in tree.rows]
+    return {"fused": list(map(bool, tree.column("fused"))), "class_source": sources}
 
 
 def _against_limits(record: Record, tree: Tree) -> dict[str, Sequence[Any]]:
@@ -60,8 +67,6 @@ def _rows(
             "cuda_std_ms": values.get("cuda_std_ms"),
             **{f"p{p}_ms": ms(tree.percentiles.get(f"p{p}")) if not index else None for p in (50, 95, 99)},
             "compiled": row.compiled,
-            "fused": bool(values.get("fused")),
-            "class_source": (row.class_source or row.source) if row.module is not None else None,
             "left_bytes": values.get("left_bytes"),
             "op": op and op.name,
             "thread": op.thread if op else path[0] if tree.tree == "thread" else None,

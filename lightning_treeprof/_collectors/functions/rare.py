@@ -20,13 +20,12 @@ from .steady import rows_around
 
 # The sampler cannot resolve less.
 LEAST_NS = 5_000_000
-# A row's slow steps are watched for if they take this share of the time.
-_LEAST_SHARE = 0.03
+# A row's slow steps are watched for if they take this share of the time. A single short one may be noise.
+_LEAST_SHARE, _STALL_NS = 0.03, 15_000_000
 _FIRST_WATCH_STEPS = 120
-_SAMPLES_A_SLOW_STEP = 12
-# So many of a row's slow steps are sampled in an epoch, while watching is within the sampler's allowance.
+_SAMPLES_A_SLOW_STEP, _SAMPLES_A_PERIOD = 12, 120
+# So many of a row's slow steps are sampled in an epoch.
 _WATCHED_SLOW_STEPS = 3
-_FREE_NS = 5_000_000
 _MAX_STEPS_KEPT, _MAX_ROWS_KEPT = 100, 10
 
 Stacks = dict[Node, Counter[Stack]]
@@ -111,13 +110,14 @@ class RareFunctions:
 
     def _plan_watch(self, key: tuple[str, Node], excess_ns: int, step_ns: float) -> None:
         log, sampler = self._log, self._sampler
+        is_repeat = key in self._last_step
         gap, self._last_step[key] = log.steps - self._last_step.get(key, 0), log.steps
-        can_watch = not sampler.is_watching and sampler.watching_ns < sampler.allowance(_FREE_NS)
         if self._slow[key].sampled >= _WATCHED_SLOW_STEPS:
             if self._slow[key].sampled == _WATCHED_SLOW_STEPS:
                 sampler.end_watch()
-        elif excess_ns > _LEAST_SHARE * gap * step_ns and can_watch:
-            sampler.watch(key[0], max(_FIRST_WATCH_STEPS, 4 * gap), excess_ns // _SAMPLES_A_SLOW_STEP)
+        elif excess_ns > _LEAST_SHARE * gap * step_ns and (is_repeat or excess_ns > _STALL_NS):
+            interval_ns = max(excess_ns / _SAMPLES_A_SLOW_STEP, gap * step_ns / _SAMPLES_A_PERIOD)
+            sampler.watch(key[0], max(_FIRST_WATCH_STEPS, 4 * gap), round(interval_ns))
 
     def _paths(self, node: Node, stacks: Mapping[Stack, int]) -> Times:
         """A sample does not say where its row began: inside the last function that is an outer row's own."""

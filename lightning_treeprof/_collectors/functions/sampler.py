@@ -26,6 +26,8 @@ _SHORTEST_INTERVAL_NS, _LONGEST_INTERVAL_NS, _IDLE_INTERVAL_NS = 2_000_000, 50_0
 _SAMPLES_A_ROW = 80
 # It is this long at least, once sampling has cost more than so much and this share of the run.
 _THRIFTY_INTERVAL_NS, _FREE_NS, _COST_SHARE = 15_000_000, 30_000_000, 0.0005
+# Watching ordinary steps has an allowance of its own.
+_FREE_WATCHING_NS = 15_000_000
 # A sample that is no later than this did not wait for the interpreter.
 _PROMPT_NS = 300_000
 # What handing the interpreter over and back costs the training thread.
@@ -45,7 +47,7 @@ class StackSampler:
 
     def __init__(self, log: RunLog, step: Callable[[], Step | None]) -> None:
         # All that it has cost, and the part of that in steps that it watched.
-        self.cost_ns = self.watching_ns = 0
+        self.cost_ns = self._watching_ns = 0
         # To a debugger or another profiler.
         self.yields = False
         # A step's length in each phase.
@@ -79,9 +81,11 @@ class StackSampler:
             self._wake.release()
 
     def watch(self, phase: str, steps: int, interval_ns: int) -> None:
-        self._watched, self._watch_until = phase, self._log.steps + steps
-        self._watch_interval_ns = min(_LONGEST_INTERVAL_NS, max(_SHORTEST_INTERVAL_NS, interval_ns))
-        self.wake()
+        """Unless it is watching already, or cannot afford to."""
+        if not self.is_watching and self._watching_ns < self._allowance(_FREE_WATCHING_NS / 2):
+            self._watched, self._watch_until = phase, self._log.steps + steps
+            self._watch_interval_ns = min(_IDLE_INTERVAL_NS, max(_SHORTEST_INTERVAL_NS, interval_ns))
+            self.wake()
 
     def end_watch(self) -> None:
         self._watch_until = 0
@@ -128,16 +132,18 @@ class StackSampler:
                     self._previous = None
                 if cost_ns := clock() - started:
                     self.cost_ns += cost_ns + _HANDOVER_NS
-                    self.watching_ns += cost_ns + _HANDOVER_NS if step and self.is_watching else 0
+                    self._watching_ns += cost_ns + _HANDOVER_NS if step and self.is_watching else 0
+                    if self._watching_ns > self._allowance(_FREE_WATCHING_NS):
+                        self.end_watch()
                 last = now
 
     def _interval(self, step: Step | None, row_ns: int) -> int:
         if step and self.is_watching:
             return max(self._watch_interval_ns, min(_LONGEST_INTERVAL_NS, row_ns // _SAMPLES_A_ROW))
-        least_ns = _SHORTEST_INTERVAL_NS if self.cost_ns < self.allowance(_FREE_NS) else _THRIFTY_INTERVAL_NS
+        least_ns = _SHORTEST_INTERVAL_NS if self.cost_ns < self._allowance(_FREE_NS) else _THRIFTY_INTERVAL_NS
         return min(_LONGEST_INTERVAL_NS, least_ns + row_ns // _SAMPLES_A_ROW)
 
-    def allowance(self, free_ns: int) -> float:
+    def _allowance(self, free_ns: float) -> float:
         return free_ns + _COST_SHARE * (self._log.clock() - self._started)
 
     def _is_wanted(self, step: Step | None) -> bool:

@@ -97,7 +97,7 @@ def _siblings_ms(cost: Cost, costs: Costs) -> float | None:
     same_place = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", row.module)))).fullmatch
     times = [ms for name, ms in alike if same_place(name)]
     # Layers of torch's under different names, such as `qkv` and `proj`, are not meant to be alike.
-    if not times and "torch/nn/" not in (row.source or "").replace("\\", "/"):
+    if not times and "torch/nn/" not in (row.class_source or row.source or "").replace("\\", "/"):
         times = [ms for name, ms in alike if name.rpartition(".")[0] == row.module.rpartition(".")[0]]
     return statistics.median_low(times) if times else None
 

@@ -22,6 +22,7 @@ def make_row(node: Node, parent: int, calls: int, self_ns: int, variation: Varia
     return Row(
         parent, node.name, kind, calls, self_ns, *variation,
         node.direction, label.module, label.class_name, label.source, label.compiled, part,
+        class_source=None if label.class_source == label.source else label.class_source,
     )  # fmt: skip
 
 

@@ -67,7 +67,7 @@ def is_own(function: Function, own: Container[str]) -> bool:
 def own_function(node: Node) -> set[str]:
     """For `paths_of`. A row of these kinds stands for a method of that name."""
     method = _METHODS.get(node.label.kind) if node.direction != "backward" else None
-    return set(filter(None, [node.label.source, method]))
+    return set(filter(None, [node.label.class_source or node.label.source, method]))
 
 
 def scaled(times: Times, factor: float) -> Times:

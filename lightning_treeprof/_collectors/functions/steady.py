@@ -57,7 +57,11 @@ class Usual:
 
     def users_hooks(self) -> set[Node]:
         nodes = (node for node in self._samples[0] if not node.sampled_only)
-        return {node for node in nodes if not node.parent or is_users(node.label.source or __file__)}
+        return {
+            node
+            for node in nodes
+            if not node.parent or is_users(node.label.class_source or node.label.source or __file__)
+        }
 
 
 class SteadyFunctions:

@@ -22,7 +22,7 @@ class Greedy(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         if Trap.armed == "backward":
-            grad.new_empty(2**58)
+            grad.new_empty(2**50)
         return grad
 
 
@@ -33,7 +33,7 @@ class Trap(nn.Module):
 
     def forward(self, x):
         if Trap.armed == "forward":
-            x.new_empty(2**58)
+            x.new_empty(2**50)
         return Greedy.apply(x)
 
 

@@ -115,7 +115,7 @@ def test_running_out_of_memory(with_trainer, direction, step):
     report = tp.load(".")[-1]
     failure, memory = report.out_of_memory, assert_parts_add_up(report)
     assert (failure["module"], failure["direction"], failure["step"]) == ("trap", direction, step)
-    assert failure["requested_bytes"] == 2**60
+    assert failure["requested_bytes"] == 2**52
     assert memory["parameters"] == model.parameter_bytes
     assert memory["optimizer"] == 2 * model.parameter_bytes * (step > 0)
     assert memory["activations"] == pytest.approx(WIDE_BYTES, rel=0.2)
@@ -135,7 +135,6 @@ def test_a_model_that_fills_the_gpu():
             prof.step()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    print(prof.report)
     assert prof.report.memory["peak_bytes"] == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.02)
     assert prof.report.memory["activations"] > 0.8 * 2**30
     assert next(iter(prof.report.out_of_memory["holders"])) == "*.1"

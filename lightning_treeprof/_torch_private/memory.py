@@ -29,7 +29,7 @@ def can_record() -> bool:
 
 
 def start_recording(max_entries: int) -> None:
-    _record("all", context=None, stacks="python", max_entries=max_entries)
+    _record("all", context=None, stacks="python", max_entries=max_entries, skip_actions=["free_completed"])
 
 
 def stop_recording() -> None:
@@ -57,16 +57,21 @@ def on_out_of_memory(observer: Callable[[int, int, int, int], None]) -> None:
 running_node: Callable[[], Any] = _find(torch._C, "_current_autograd_node", lambda: None)
 
 
-def dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain tensors behind a sparse one, or behind a wrapper such as a DTensor."""
     if flatten := getattr(type(tensor), "__tensor_flatten__", None):
-        for name in flatten(tensor)[0]:
-            if isinstance(inner := getattr(tensor, name), torch.Tensor):
-                yield from dense_parts(inner)
-    elif tensor.layout is torch.sparse_coo:
-        yield from (tensor._indices(), tensor._values())
-    elif torch._C._has_storage(tensor):
-        yield tensor
+        members = (getattr(tensor, name) for name in flatten(tensor)[0])
+        return [part for inner in members if isinstance(inner, torch.Tensor) for part in dense_parts(inner)]
+    if torch._C._has_storage(tensor):
+        return [tensor]
+    return [tensor._indices(), tensor._values()] if tensor.layout is torch.sparse_coo else []
+
+
+def own_tensors(module: torch.nn.Module, kind: str) -> list[torch.Tensor]:
+    """A module's own "parameters" or "buffers". Fallback: its public method, which is far slower."""
+    if type(members := vars(module).get(f"_{kind}")) is not dict:
+        return list(getattr(module, kind)(recurse=False))
+    return [tensor for tensor in members.values() if tensor is not None]
 
 
 def viewed(tensor: torch.Tensor) -> torch.Tensor:

@@ -165,6 +165,8 @@ def test_text_sorting_exports_and_scalars(capsys):
         table = text.partition("Modules, ")[2].splitlines()
         assert "memory" in table[0]
         assert [line.split()[1] for line in table[2:5]] == ["wide", "table", "head"]
+    flat = report.flat(sort_by="memory", group_by="class")
+    assert [entry["name"] for entry in flat[:3]] == ["Model", "Wide", "Embedding"]
     report.export("out.json")
     report.export("out.csv")
     with open("out.json") as as_json, open("out.csv") as as_csv:
@@ -239,7 +241,7 @@ def test_only_this_runs_lack_of_memory_is_reported():
     try:
         loop(model, 3, prof := tp.profile(model))
     except RuntimeError:
-        assert prof.report.out_of_memory["direction"] == "backward"
+        assert "in trap backward" in str(prof.report)
         assert loop(Model(), 3).out_of_memory is None
     with pytest.raises(RuntimeError), tp.profile(model) as prof:
         raise RuntimeError("something else")

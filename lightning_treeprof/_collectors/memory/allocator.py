@@ -16,10 +16,10 @@ from ..._torch_private import memory as private
 from ..base import Context
 from .blocks import BEFORE, Block
 from .recording import Recording
-from .state import Census, Share, State
+from .state import GRADIENTS, Census, Share, State
 
-# Each allocation takes three.
-MAX_ENTRIES = 600_000
+# Each allocation takes two.
+MAX_ENTRIES = 400_000
 _TAG = "treeprof "
 # The allocator rounds sizes up, and leaves a small remainder attached to a large block.
 _ROUNDING, _LARGE = 512, 2**20
@@ -77,13 +77,15 @@ class AllocatorRecording(Recording):
 
     def _read(self) -> None:
         self._history = private.snapshot(self._device)[1]
-        self._add_census(self._state.census(), math.inf)
+        step = self.step
+        if not (step.index and step.counted and self.optimizer_entries == self._state.optimizer_entries()):
+            self._add_census(self._state.census(), math.inf)
 
     def _blocks(self) -> list[Block] | None:
         history, censuses, layout, move = self._history, self._censuses[::-1], _Layout(self._segments), 0
         self._history, self._censuses, self._segments = [], [], []
         if len(history) >= MAX_ENTRIES:
-            self.note = f"A step makes over {MAX_ENTRIES // 3:,} allocations, so memory is not broken down."
+            self.note = f"A step makes over {MAX_ENTRIES // 2:,} allocations, so memory is not broken down."
             return None
         self._found = list(layout.live.values())
         for at, entry in enumerate(history):
@@ -113,11 +115,11 @@ class AllocatorRecording(Recording):
 
     def retained(self) -> list[Block]:
         """A block that only takes the place of the last step's, as a loss does, is as large as one freed."""
-        loose = [block for block in self._found if not block.shares]
-        freed = Counter(block.bytes for block in loose if block.born == BEFORE and block.freed < math.inf)
+        old = (block for block in self._found if block.born == BEFORE and block.freed < math.inf)
+        freed = Counter(block.bytes for block in old if not block.shares or block.shares[0].kind != GRADIENTS)
         found = []
-        for block in reversed(loose):
-            if block.frame and block.freed == math.inf:
+        for block in reversed(self._found):
+            if block.freed == math.inf and block.frame and not block.shares:
                 freed[block.bytes] -= 1
                 found += [block] * (freed[block.bytes] < 0)
         return found
@@ -142,7 +144,7 @@ class _Layout:
                 if block["state"] == "active_allocated":
                     asked = block["requested_size"]
                     self.live[address] = Block(asked, padding=block["size"] - asked)
-                self._limits += [address] * (block["state"] != "inactive")
+                    self._limits.append(address)
                 address += block["size"]
             self._limits.append(address)
         self._limits.sort()
@@ -156,13 +158,16 @@ class _Layout:
             return block
         if action == "free_requested" and address in self.live:
             self.live.pop(address).freed = at
+            self._remove_limit(address)
         elif action == "segment_alloc":
             insort(self._limits, address + size)
-        elif action in ("free_completed", "segment_free"):
-            limit = address + size * (action == "segment_free")
-            if self._limits[(index := bisect_left(self._limits, limit)) : index + 1] == [limit]:
-                del self._limits[index]
+        elif action == "segment_free":
+            self._remove_limit(address + size)
         return None
+
+    def _remove_limit(self, limit: int) -> None:
+        if self._limits[(index := bisect_left(self._limits, limit)) : index + 1] == [limit]:
+            del self._limits[index]
 
     def _given(self, address: int, asked: int) -> int:
         size = -(-asked // _ROUNDING) * _ROUNDING

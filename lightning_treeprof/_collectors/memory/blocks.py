@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from ..._events.call_tree import Frame, Node
 from ..._events.labels import Label
@@ -35,15 +36,18 @@ def makes_activations(frame: Frame, backward_follows: bool) -> bool:
     """Code outside any module is taken for part of the forward, such as its loss, if backward follows."""
     if frame.backward:
         return frame.node.recomputing
-    part = next((call.label.part for call in frame.below(frame.at_depth(0))[::-1] if call.label.part), None)
-    return frame.node.scope is not None or part == "forward" or (part is None and backward_follows)
+    if frame.node.scope is not None:
+        return True
+    while frame.depth and not frame.label.part:
+        frame = frame.parent
+    return frame.label.part == "forward" if frame.label.part else backward_follows
 
 
 def peak_of(blocks: Sequence[Block]) -> tuple[float, Frame | None]:
     """When the live ones' sum is greatest, and the stack that allocated the last of them."""
     changes = [(block.born, False, block.bytes + block.padding, block.frame) for block in blocks]
     changes += [(b.freed, True, -b.bytes - b.padding, None) for b in blocks if b.freed < math.inf]
-    changes.sort(key=lambda change: change[:2])
+    changes.sort(key=itemgetter(0, 1))
     total = most = 0
     when, frame = float(BEFORE), None
     for at, _, amount, stack in changes:

@@ -119,7 +119,8 @@ class MemoryCollector(Collector):
         step, epoch = recording.step, self.context.log.epoch
         if error := self._failures.new_error():
             held = Holdings.of(alive(blocks, recording.failed_at()))
-            self._announce(self._failures.add_followed(error, step, recording.summary(held, epoch)))
+            memory = recording.summary(held, epoch)
+            self._announce(self._failures.add_followed(error, step, recording.raised_in, memory))
         if step.counted and self._is_typical(step):
             self._peak = Peak(recording, blocks, epoch, self._peak)
 

@@ -102,8 +102,10 @@ class Failures:
         errors = (error for error in errors_now() if (id(error), str(error)) not in self._known)
         return next(errors, None) if self.found is None else None
 
-    def add_followed(self, error: BaseException, step: Step, held: Memory) -> OutOfMemory:
-        self.found = replace(self._describe(error, {}, held), phase=step.loop, step=step.index)
+    def add_followed(
+        self, error: BaseException, step: Step, frame: Frame | None, held: Memory
+    ) -> OutOfMemory:
+        self.found = replace(self._describe(error, frame, {}, held), phase=step.loop, step=step.index)
         return self.found
 
     def add_unfollowed(
@@ -118,7 +120,7 @@ class Failures:
             if gpu is None or storage.device == torch.device("cuda", gpu)
         )
         held = holdings.summary(self._context.log.epoch, None, from_allocator=allocated is not None)
-        found = self._describe(error, places, held)
+        found = self._describe(error, None, places, held)
         if allocated is None:
             held = replace(held, activations=None)
         else:
@@ -133,10 +135,17 @@ class Failures:
         is_recent = refusal is not None and self._context.log.steps - refusal.steps <= 1
         return refusal if is_recent and isinstance(error, torch.OutOfMemoryError) else None
 
-    def _describe(self, error: BaseException, places: Places, held: Memory) -> OutOfMemory:
+    def _describe(
+        self, error: BaseException, frame: Frame | None, places: Places, held: Memory
+    ) -> OutOfMemory:
         refusal = self._refusal_behind(error)
-        module, direction = self._running_module(error, refusal, places)
-        row = refusal.frame.node.unsampled if refusal else None
+        frame = refusal.frame if refusal else frame
+        row = frame.node.unsampled if frame else None
+        if frame and (node := frame.node).scope:
+            module: Label | None = node.scope
+            direction = "recompute" if node.recomputing else node.direction
+        else:
+            module, direction = self._unseen_module(error, refusal, places)
         return OutOfMemory(
             phase=refusal.step.loop if refusal and refusal.step else self._context.current_phase(),
             step=refusal.step.index if refusal and refusal.step else None,
@@ -150,12 +159,10 @@ class Failures:
             reserved_bytes=refusal.usage.reserved if refusal else None,
         )
 
-    def _running_module(
+    def _unseen_module(
         self, error: BaseException, refusal: _Refusal | None, places: Places
     ) -> tuple[Label | None, str | None]:
-        """The innermost module and its direction, as far as they can be told."""
-        if refusal and (row := refusal.frame.node).scope:
-            return row.scope, "recompute" if row.recomputing else row.direction
+        """The innermost module and its direction, as far as they can be told on a step that sees none."""
         catalog, found, in_backward = catalogs[self._context.log], None, False
         catalog.allow_rescan()
         for frame, _ in traceback.walk_tb(error.__traceback__):

@@ -1,5 +1,6 @@
 """What the two ways of following a step's memory have in common."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -36,6 +37,8 @@ class Recording(Observer):
         self.hidden_cost_ns = 0
         self.note: str | None = None
         self.places: failures.Places = {}
+        self.raised_in: Frame | None = None
+        self._error = id(sys.exc_info()[1])
         self._context = context
         self._state = state
         self._frames: list[Frame] = [context.log.top]
@@ -51,6 +54,9 @@ class Recording(Observer):
     def move(self, frame: Frame) -> None:
         if not self._is_on:
             return
+        # The first move that an exception causes is out of the row that raised it.
+        if (error := id(sys.exc_info()[1])) != self._error:
+            self._error, self.raised_in = error, None if error == id(None) else self._frames[-1]
         moves = len(self._frames)
         # One move after the pass, which is the end of a pause: a held GPU would not wait for this.
         if self._last_backward == moves - 2 > 0:

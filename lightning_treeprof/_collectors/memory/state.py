@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -36,20 +36,21 @@ def storages_of(tensor: torch.Tensor) -> list[tuple[torch.UntypedStorage, torch.
     if nn.parameter.is_lazy(tensor):
         return []
     try:
-        found = [(part.untyped_storage(), part) for part in private.dense_parts(tensor)]
-        return [pair for pair in found if pair[0].data_ptr()]
+        parts = private.dense_parts(tensor)
+        return [(storage, part) for part in parts if (storage := part.untyped_storage()).data_ptr()]
     except RuntimeError as error:  # It only stands for a tensor, as those inside `vmap` do.
         if is_from_signal(error):
             raise
         return []
 
 
-def tensors_in(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and isinstance(value, dict | list | tuple):
-        for member in list(value.values() if isinstance(value, dict) else value):
-            yield from tensors_in(member, depth - 1)
+        return [value]
+    if not (depth and isinstance(value, (dict, list, tuple))):
+        return []
+    members = list(value.values() if isinstance(value, dict) else value)
+    return [tensor for member in members for tensor in tensors_in(member, depth - 1)]
 
 
 class State:
@@ -76,7 +77,9 @@ class State:
         modules, optimizers = catalogs[self._context.log].modules(), self.optimizers()
         parameters = _owned(modules, optimizers)
         found = [(PARAMETERS, *pair) for pair in parameters.values()]
-        found += [(OTHER, buffer, label) for m, label in modules for buffer in m.buffers(recurse=False)]
+        found += [
+            (OTHER, buffer, label) for m, label in modules for buffer in private.own_tensors(m, "buffers")
+        ]
         for optimizer in optimizers:
             for key, state in list(getattr(optimizer, "state", {}).items()):
                 label = parameters[id(key)][1] if id(key) in parameters else None
@@ -96,7 +99,7 @@ def _owned(modules: list[tuple[nn.Module, Label | None]], optimizers: list[Optim
     """A shared parameter is its first module's."""
     found: dict[int, _Owned] = {}
     for module, label in modules:
-        for parameter in module.parameters(recurse=False):
+        for parameter in private.own_tensors(module, "parameters"):
             found.setdefault(id(parameter), (parameter, label))
     for optimizer in optimizers:
         for group in getattr(optimizer, "param_groups", ()):
@@ -114,6 +117,6 @@ def _by_storage(tensors: Iterable[tuple[str, torch.Tensor, Label | None]]) -> Ce
     census: Census = {}
     for kind, tensor, label in tensors:
         for storage, part in storages_of(tensor):
-            share = Share(kind, label, part.numel() * part.element_size())
+            share = Share(kind, label, part.nbytes)
             census.setdefault(storage, {}).setdefault(int(part.storage_offset()), share)
     return census

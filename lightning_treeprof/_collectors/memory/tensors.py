@@ -129,7 +129,7 @@ class TensorRecording(Recording):
                 block = self._add(storage, *(self._positions[move], move) if move >= 0 else (BEFORE, None))
                 if whole is not tensor and whole.grad_fn is None and whole.untyped_storage() is storage:
                     # A batch can be a slice of the whole data set.
-                    block.bytes = min(block.bytes, part.numel() * part.element_size())
+                    block.bytes = min(block.bytes, part.nbytes)
 
     def _find_gradients(self) -> None:
         self._label(self._state.gradients())

@@ -123,6 +123,8 @@ def accuracy(job: Job, steps: int) -> dict[str, Any]:
             prof.step()
     memory = prof.report.memory
     result = {**memory, **{name: round(value, 2) for name, value in spent.items()}}
+    result["step_ms"] = round(usual_ms := step_ms(job), 2)
+    result["pct_of_500_steps"] = round(100 * spent["follow_ms"] / (500 * usual_ms), 3)
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
         for index in range(job.accumulation):
@@ -157,6 +159,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--reports", action="store_true", help="also print each report")
     options = parser.parse_args()
+    if options.steps % 4:
+        parser.error(f"--steps must be a multiple of 4, got {options.steps}")
     print(json.dumps({"later steps": later_steps(Job("small", "eager"))}), flush=True)
     for model in options.only:
         for variant in options.variants:

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from jobs import fit, python, rows
+from jobs import assert_same_training, fit, python, rows
 from memory_jobs import TABLE_BYTES, WIDE_BYTES, Model, assert_parts_add_up, batches, held, loop
 from torch import nn
 
@@ -53,6 +53,10 @@ def test_under_a_trainer():
     (report,) = fit(model := Model(), batches(6), options={}, **ON_GPU)
     assert assert_parts_add_up(report)["optimizer"] == 2 * model.parameter_bytes
     assert held(report, "activation_bytes")["wide"] == pytest.approx(WIDE_BYTES, rel=0.01)
+
+
+def test_the_weights_stay_the_same():
+    assert_same_training(Model, {}, train=batches(12), precision="bf16-mixed", **ON_GPU)
 
 
 def test_a_block_with_no_steps():

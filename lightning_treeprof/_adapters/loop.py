@@ -120,7 +120,7 @@ class profile:
             outputs=Outputs(None if dirpath is None else os.fspath(dirpath)),
             notes=[_NO_CUDA] if lacks_cuda else [],
             handles_sigterm=False,
-            optimizers=lambda: list(optimizers.values()),
+            optimizers=optimizers.alive,
         )
 
     def stop(self) -> None:

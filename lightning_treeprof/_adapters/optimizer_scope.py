@@ -5,9 +5,9 @@ Every optimizer steps inside a `record_function`. Step hooks would recompile a c
 
 import functools
 import sys
+import weakref
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -20,8 +20,20 @@ from .._patches import Entry, Function, Wrapped
 from .._run.run import Run
 from .._torch_private import OPTIMIZER_SCOPE, never_compiled
 
-# By their ids, since one may be unhashable.
-Optimizers = WeakValueDictionary[int, Optimizer]
+
+class Optimizers:
+    """Those that have stepped. A signal's exception would be lost in a weak container's callback."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, weakref.ref[Optimizer]] = {}
+
+    def add(self, optimizer: Optimizer) -> None:
+        if (known := self._found.get(id(optimizer))) is None or known() is None:
+            self._found = {id(each): weakref.ref(each) for each in (*self.alive(), optimizer)}
+
+    def alive(self) -> list[Optimizer]:
+        return [optimizer for known in self._found.values() if (optimizer := known()) is not None]
+
 
 _runs: dict[RunLog | None, tuple[Run, Optimizers]] = {}
 
@@ -36,7 +48,7 @@ def _wrap(method: Function, *, opens: bool) -> Function:
             run, optimizers = found
             # The caller is torch's wrapper around `step`.
             if opens and isinstance(optimizer := sys._getframe(1).f_locals.get("self"), Optimizer):
-                optimizers[id(optimizer)] = optimizer
+                optimizers.add(optimizer)
             run.optimizer_stepped()
             mark(EventLog.open if opens else EventLog.close, OPTIMIZER)
         return result

@@ -40,7 +40,7 @@ class TreeProfiler(Profiler):
         ops: Windows of steps in which to record operators.
         depth: The deepest level shown in text reports. Stored reports have every row.
         min_pct: The smallest share of a step, from 0 to 100, shown in text reports.
-        sort_by: The order of siblings in text reports: total, self, calls, min, max, mean, memory or first.
+        sort_by: The order of siblings in text: total, self, calls, min, max, mean, memory or first.
         peak_flops_per_s: The device's peak rate of arithmetic, for MFU. Common NVIDIA GPUs' are known.
         peak_bytes_per_s: Its memory's peak rate, for each module's share of its limit.
     """

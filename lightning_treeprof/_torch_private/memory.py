@@ -47,7 +47,7 @@ def snapshot(device: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
 
 def on_out_of_memory(observer: Callable[[int, int, int, int], None]) -> None:
     """Call back as an allocation fails. torch cannot undo this. Fallback: only the traceback tells."""
-    if (attach := _find(torch._C, "_cuda_attach_out_of_memory_observer")) and can_record():
+    if attach := _find(torch._C, "_cuda_attach_out_of_memory_observer"):
         attach(observer)
 
 

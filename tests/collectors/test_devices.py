@@ -48,6 +48,8 @@ def cuda(monkeypatch):
         "device_count": lambda: 2,
         "current_device": lambda: gpus.current,
         "get_device_name": lambda index: f"GPU {index}",
+        "get_device_properties": lambda index: SimpleNamespace(total_memory=2**30),
+        "get_allocator_backend": lambda: "pluggable",
         "current_stream": lambda index: SimpleNamespace(cuda_stream=index, query=gpus.use),
         "is_current_stream_capturing": gpus.use,
         "_sleep": gpus.use,

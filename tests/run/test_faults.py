@@ -185,7 +185,9 @@ def test_a_fault_inside_the_profiler_warns_once_and_changes_nothing(where, monke
     recwarn.clear()
     weights = jobs.trained(Job, tp.TreeProfiler(ops=tp.Ops(5, 6)), max_epochs=2)
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
-    assert ["planted" in message for message in our_warnings(recwarn)] == [True]
+    # Memory's census of modules may meet the fault first, and gives up only its own figures.
+    messages = [message for message in our_warnings(recwarn) if "following memory" not in message]
+    assert ["planted" in message for message in messages] == [True]
 
 
 def test_warnings_as_errors_cannot_stop_a_run(lenient, tmp_path, caplog):

@@ -7,8 +7,6 @@ from collections import Counter
 from threading import get_ident
 from typing import Any
 
-import torch
-
 from ... import _torch_private as torch_private
 from ..._events.step import Step
 from ..._patches import Entry, Function, Wrapped, hold
@@ -25,12 +23,6 @@ _TAG = "treeprof "
 _ROUNDING, _LARGE = 512, 2**20
 
 _running: dict["AllocatorRecording", None] = {}
-
-
-def is_in_use(device: int) -> bool:
-    """Whether the user, or a run around this one, is recording the history."""
-    with torch.cuda.device(device):
-        return private.is_recording()
 
 
 class AllocatorRecording(Recording):

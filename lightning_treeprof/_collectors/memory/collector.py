@@ -13,7 +13,7 @@ from ..._render.lines import plain
 from ..._render.memory import failure_lines
 from ..._torch_private import memory as private
 from ..base import Collector, Context, Draft, Need
-from . import allocator
+from .allocator import AllocatorRecording
 from .blocks import Block, Holdings, alive
 from .failures import Failures, watch_allocator
 from .peak import Peak
@@ -59,7 +59,8 @@ class MemoryCollector(Collector):
         if len(devices) == 1 and devices[0].type == "cuda" and torch.cuda.is_available():
             self._gpu = torch.cuda.current_device() if devices[0].index is None else devices[0].index
             self._device_bytes = torch.cuda.get_device_properties(self._gpu).total_memory
-            watch_allocator()
+            if private.can_record():
+                watch_allocator()
         self._devices = devices
 
     def wants_first_step(self) -> bool:
@@ -100,8 +101,8 @@ class MemoryCollector(Collector):
     def _new_recording(self, step: Step) -> Recording:
         self._note = None
         if self._gpu is not None and private.can_record():
-            if not allocator.is_in_use(self._gpu):
-                return allocator.AllocatorRecording(self.context, self._state, step, self._gpu)
+            if not private.is_recording():
+                return AllocatorRecording(self.context, self._state, step, self._gpu)
             self._note = _USERS_HISTORY
         return TensorRecording(self.context, self._state, step, self._devices)
 

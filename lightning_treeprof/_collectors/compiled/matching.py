@@ -5,7 +5,7 @@ wrapper. Products are matched first, by their parameters and their order. Any ot
 that lie between two products, follow from what it reads, and have their names among its operators.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 
 from .operations import Operation, Trace, Weight
@@ -97,13 +97,9 @@ def _narrowed(
 ) -> list[Operation]:
     """A name does not tell two norms side by side apart, but their `own` parameters and saved tensors do."""
     sure = [source.real_users[0] for source in own if len(source.real_users) == 1]
-    hints = Counter(likely)
-    reductions = [op for op in held if op.weight is Weight.REDUCTION]
-    unlikely = {
-        op for op in reductions for other in (*reductions, *sure)
-        if other.function == op.function and (other in sure or hints[other] > hints[op])
-    }  # fmt: skip
-    return list(dict.fromkeys([*sure, *(op for op in held if op not in unlikely)]))
+    known = {*sure, *set(held).intersection(likely)}
+    kinds = {op.function for op in known if op.weight is Weight.REDUCTION}
+    return list(dict.fromkeys([*sure, *(op for op in held if op in known or op.function not in kinds)]))
 
 
 def _fill_gaps(contents: Contents) -> None:

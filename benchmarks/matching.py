@@ -105,7 +105,7 @@ def _module_now() -> str:
     return scope.module if scope else ""
 
 
-def measure(name: str, device: str) -> dict[str, Any]:
+def measure(name: str, device: str, *, dynamic: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     net, loss, batch = MODELS[name]()
     net, batch = net.to(device).train(), batch.to(device)
@@ -114,7 +114,7 @@ def measure(name: str, device: str) -> dict[str, Any]:
 
     def step() -> None:
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            result = loss(torch.compile(net), batch)
+            result = loss(torch.compile(net, dynamic=dynamic), batch)
         result.backward()
 
     def note_home(graph: CompiledFxGraph, inputs: Any) -> Any:
@@ -156,9 +156,11 @@ def measure(name: str, device: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.matching", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--dynamic", action="store_true", help="compile for any shape")
+    options, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     with _unbuilt_kernels():
-        for name in parser.parse_args().models:
-            print(name, json.dumps(measure(name, "cuda" if torch.cuda.is_available() else "cpu")), flush=True)
+        for name in options.models:
+            print(name, json.dumps(measure(name, device, dynamic=options.dynamic)), flush=True)
 
 
 if __name__ == "__main__":

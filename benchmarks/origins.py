@@ -52,7 +52,7 @@ class Origin:
     def __init__(self, is_backward: bool, nbytes: int, found: list[Operation], done: set[Any]) -> None:
         found.sort(key=lambda op: op.number)
         gradients = [op for op in found if op.is_gradient and is_backward]
-        work = list({(op.name, op.module): op for op in gradients or found}.values())
+        work = list({(op.name, op.module, op.rank): op for op in gradients or found}.values())
         # Inductor repeats cheap functions, such as a rotary embedding's, wherever their result is needed.
         work = [op for op in work if op not in done] or work
         done.update(op for op in work if op.rank == 3 and not op.is_gradient)
@@ -108,6 +108,11 @@ def _operation(node: fx.Node, names: dict[str, str]) -> Operation | None:
     stack = meta.get("fwd_nn_module_stack") or meta.get("nn_module_stack") or {}
     modules = [names[key] for call in stack if (key := call.partition("@")[0]) in names]
     function = getattr(target, "__name__", str(target)).lower()
+    # A linear layer's views are only views, and the softmax in attention is a reduction.
+    if part := re.search(
+        r"softmax|(?<=[._])(view|t|transpose|permute|expand)(?=\.)", str(meta.get("original_aten"))
+    ):
+        function = part[0]
     is_gradient = meta.get("partitioner_tag") == "is_backward"
     return Operation(meta.get("seq_nr", 0), name, function, modules[-1] if modules else None, is_gradient)
 

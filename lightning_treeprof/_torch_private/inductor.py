@@ -53,7 +53,7 @@ class Generated(NamedTuple):
 
 
 def wrapper_of(graph: object) -> Generated | None:
-    if _find(graph, "fx_kwargs", {}).get("cpp_wrapper"):
+    if _find(graph, "fx_kwargs", {}).get("cpp_wrapper") or _find(graph, "compiled_fn_runner.partitions"):
         return None
     function = _find(graph, "compiled_fn_runner.call.__func__") or _find(graph, "current_callable")
     if _find(function, "__name__") != "call":  # It is inside the function that aligns the inputs.
@@ -91,6 +91,11 @@ def caller_of(frame: FrameType | None) -> Caller | None:
 def module_stack(node: fx.Node) -> list[tuple[str, str]]:
     """The module calls around a traced node, outermost first: a key for the call, and the module's path."""
     return [(f"{key} {path}", path) for key, (path, _) in (node.meta.get("nn_module_stack") or {}).items()]
+
+
+def is_number(node: fx.Node) -> bool:
+    """Such as a size, which no kernel computes."""
+    return isinstance(node.meta.get("example_value"), torch.SymInt | torch.SymBool | torch.Size | int)
 
 
 def has_gradient(node: fx.Node) -> bool:

@@ -13,7 +13,7 @@ from ..base import Collector, Context, Draft
 from .calls import GraphCalls
 from .graphs import Graphs
 
-_OTHER_BACKEND = "is compiled as a whole: only torch.compile's default back end shows the modules inside."
+_OTHER_BACKEND = "code compiled as a whole by another back end shows no modules."
 
 
 class CompiledCollector(Collector):
@@ -49,9 +49,9 @@ class CompiledCollector(Collector):
         }
         if names:
             more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-            yield f"{next(iter(names))}{more} {_OTHER_BACKEND}"
+            yield f"{next(iter(names))}{more} ran no Inductor graph; {_OTHER_BACKEND}"
         elif draft.sampled and self.context.log.pauses.compilations and not reached:
-            yield f"Some code {_OTHER_BACKEND}"
+            yield f"No Inductor graph ran; {_OTHER_BACKEND}"
 
     def new_epoch(self) -> None:
         self._notes.clear()

@@ -42,17 +42,19 @@ def _plan(calls: list[Call], contents: matching.Contents, recomputing: Container
     return Plan(True, places + [Place(call, True) for call in calls if call in repeated], owners, fused)
 
 
-def _wrapper(code: inductor.Generated) -> Wrapper:
-    return Wrapper(code.source, code.function.__code__.co_firstlineno)
+def _wrapper(code: inductor.Generated, inputs: Sequence[Any]) -> Wrapper:
+    return Wrapper(
+        code.source, code.function.__code__.co_firstlineno, [isinstance(x, Tensor) for x in inputs]
+    )
 
 
 class Traced:
     """One of Dynamo's graphs, which Inductor has made into a forward and a backward one."""
 
-    def __init__(self, code: inductor.Generated, trace: Trace, given: list[Operation | None]) -> None:
-        wrapper = _wrapper(code)
+    def __init__(self, code: inductor.Generated, caller: inductor.Caller, inputs: Sequence[Any]) -> None:
+        trace, wrapper = Trace(caller.traced), _wrapper(code, inputs)
         self.calls = trace.calls
-        self._matched = matching.Forward(trace, wrapper, given)
+        self._matched = matching.Forward(trace, wrapper, _given(trace, caller.arguments, inputs))
         plan = _plan(trace.calls, self._matched.contents, None)
         self.forward = Graph(plan, compile_twin(code.function.__code__, wrapper))
         self.outermost = [call.path for call in trace.calls if call.parent is None]
@@ -70,12 +72,9 @@ class Traced:
     def backward(self, code: inductor.Generated, inputs: Sequence[Any]) -> Graph | None:
         if not self._tried_backward and self._gives_tensor is not None:
             self._tried_backward = True
-            wrapper = _wrapper(code)
+            wrapper = _wrapper(code, inputs)
             # The forward graph's last tensors are the backward graph's first.
-            given = zip(wrapper.inputs, inputs, strict=True)
-            taken = [
-                buffer for buffer, x in given if isinstance(x, Tensor) and inductor.is_saved(buffer.name)
-            ]
+            taken = [buffer for buffer in wrapper.tensor_inputs() if inductor.is_saved(buffer.name)]
             outputs = zip(self._matched.wrapper.outputs, self._gives_tensor, strict=True)
             kept = [buffer or Buffer("constant") for buffer, is_tensor in outputs if is_tensor]
             matched = matching.Backward(
@@ -121,8 +120,7 @@ class Graphs:
 
         if caller.traced not in self._known:
             self._known[caller.traced] = None  # One that cannot be read is tried only once.
-            trace = Trace(caller.traced)
-            self._known[caller.traced] = new = Traced(code, trace, _given(trace, caller.arguments, inputs))
+            self._known[caller.traced] = new = Traced(code, caller, inputs)
             self._link_pieces(new, caller.frame.f_code)
         if (traced := self._known[caller.traced]) is None:
             return None

@@ -152,7 +152,7 @@ class Trace:
             sources = [made.get(argument) for argument in node.all_input_nodes]
             if node.op == "output":
                 return sources
-            if not node.op.startswith("call_"):
+            if not node.op.startswith("call_") or inductor.is_number(node):
                 continue
             first = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
             name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]

@@ -57,7 +57,9 @@ class Kernel:
 
 
 class Wrapper:
-    def __init__(self, source: str, first_line: int) -> None:
+    def __init__(self, source: str, first_line: int, takes_tensor: list[bool]) -> None:
+        """`takes_tensor` says which of its inputs are tensors. Others are sizes, or random generators."""
+        self._takes_tensor = takes_tensor
         self.lines = _function_at(source, first_line)
         self.kernels: list[Kernel] = []
         self.inputs: list[Buffer] = []
@@ -65,6 +67,11 @@ class Wrapper:
         self._buffers: dict[str, Buffer] = {}
         self._in_place = _count_in_place_arguments(source)
         self._read()
+
+    def tensor_inputs(self) -> list[Buffer]:
+        return [
+            buffer for buffer, is_tensor in zip(self.inputs, self._takes_tensor, strict=True) if is_tensor
+        ]
 
     def _read(self) -> None:
         comment = start = None
@@ -74,7 +81,7 @@ class Wrapper:
                 comment = _COMMENT.match(text) or comment
             elif text.endswith(" = args"):
                 self.inputs = [Buffer(name, is_input=True) for name in _WORD.findall(text)[:-1]]
-                self._buffers.update((buffer.name, buffer) for buffer in self.inputs)
+                self._buffers.update((buffer.name, buffer) for buffer in self.tensor_inputs())
             elif text.startswith("return "):
                 self.outputs = [self._first_in(item) for item in _returned(text)]
             elif text.endswith(":"):

@@ -176,16 +176,18 @@ def test_a_cache_filled_without_the_profiler_and_under_other_names(planted):
     class Renamed(nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.second = map(Layer, HIDDEN)
+            self.parts = nn.ModuleDict(zip(("a b", "c-d"), map(Layer, HIDDEN), strict=True))
 
         def forward(self, other):
-            return self.second(self.first(other))
+            return self.parts["c-d"](self.parts["a b"](other))
 
     torch.compile(Renamed())(torch.ones(2, WIDTH, requires_grad=True)).sum().backward()
     torch.compiler.reset()
     counters.clear()
     assert_products(train(model := Model(), whole(model)))
     assert (counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]) == (2, 0)
+    report = train(renamed := Renamed(), whole(renamed))
+    assert self_ms(report, tree="sampled")["Renamed/parts/c-d/mlp/0"] == HIDDEN[1]
 
 
 def test_a_graph_break_and_dynamic_shapes(planted):
@@ -204,13 +206,39 @@ def test_a_fused_kernel_goes_to_its_heaviest_operation_and_marks_the_rest(plante
     assert (found["Model/layers/0"]["self_cpu_ms"], found["Model/layers/1/norm"]["self_cpu_ms"]) == (0, 1)
     fused = {path for path, row in found.items() if row["fused"] and row["direction"] == "forward"}
     assert fused == {"Model/layers/0", "Model/layers/1/norm"}
+    assert str(report).count("[compiled]") == 1
+    assert "[fused]" in str(report)
+
+
+def test_generated_kernels_count_towards_bytes_moved(planted):
+    found = modules(train(model := Model(), whole(model)))
+    assert found["Model/layers/1/mlp/1"]["moved_bytes"] >= 4 * 2 * HIDDEN[1]
+
+
+def test_a_call_that_ddp_cuts_into_several_graphs_counts_once(planted):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = Model(hidden=(40_000,))
+        report = train(model, whole(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert counters["aot_autograd"]["total"] > 1
+    assert shape(report) == shape(train(Model(hidden=(16,))))
+
+
+def test_another_back_end_has_a_note(inductor):
+    model = Model()
+    model.layers[1].compile(backend="eager")
+    report = train(model)
+    assert "Model/layers/1/norm" not in modules(report)
+    assert any(note.startswith("layers.1 ran no Inductor graph") for note in report.notes)
 
 
 def test_checkpointed_work_is_recomputation(planted):
     model = Model()
     model.checkpoints = True
     eager = modules(train(copy.deepcopy(model)))
-    report = train(model, whole(model))
+    report = train(model, torch.compile(model, dynamic=True))
     assert_products(report)
     again = {path: row for path, row in modules(report).items() if row["kind"] == "recompute"}
     assert again.keys() <= eager.keys()
@@ -231,6 +259,7 @@ def test_a_librarys_module_has_the_line_that_calls_it(planted):
             line = start + next(number for number, line in enumerate(lines) if text in line)
             for side in ("", "backward/"):
                 assert found[f"{side}Model/layers/1/{path}".rstrip("/")]["source"] == f"{__file__}:{line}"
+        assert "normalization.py:" in found["Model/layers/1/norm"]["class_source"]
 
 
 def test_an_operator_window_has_kernels_under_their_modules(planted):

@@ -4,6 +4,7 @@ import csv
 import gc
 import json
 import mmap
+import sys
 import weakref
 
 import pytest
@@ -205,6 +206,18 @@ def test_growth_is_told_from_jumps(monkeypatch, size_at, per_step):
     assert ("The process grows by 2 MB a step" in str(report)) == bool(per_step)
 
 
+def test_a_long_run_keeps_few_readings_and_short_epochs_share_theirs(clock, monkeypatch):
+    monkeypatch.setattr(collector, "resident_bytes", lambda: clock.ns // 1000)
+    with tp.profile(dirpath="run") as prof:
+        for steps in (200, 2):
+            for _ in range(steps):
+                clock.wait(1000)
+                prof.step()
+            assert prof.epoch().memory_growth["resident_bytes_per_step"] == 10**6
+    with open("run/loop-rank0.jsonl") as records:
+        assert [len(json.loads(line)["memory_readings"]) for line in records] == [32, 16]
+
+
 def test_a_real_leak_is_traced_to_its_row():
     """The heap may have room to spare, so pages of the same size are mapped beside the tensors."""
     model, kept, size = Model(), [], 2**22
@@ -247,3 +260,39 @@ def test_only_this_runs_lack_of_memory_is_reported():
         raise RuntimeError("something else")
     assert prof.report.out_of_memory is None
     assert Trap.armed is None
+
+
+def test_a_lack_of_memory_that_the_job_survives_is_forgotten():
+    with tp.profile(model := Model(fail=("forward", 1))) as prof:
+        for index in range(5):
+            try:
+                model.training_step(TOKENS, index).backward()
+            except RuntimeError:
+                assert prof.report.out_of_memory["module"] == "trap"
+            prof.step()
+    assert prof.report.out_of_memory is None
+
+
+def test_a_script_that_dies_with_no_block_to_leave(monkeypatch):
+    model = Model(fail=("forward", 0))
+    (prof := tp.profile(model)).start()
+    with pytest.raises(RuntimeError) as caught:
+        model.training_step(TOKENS, 0)
+    # As the interpreter leaves it for exit functions.
+    monkeypatch.setattr(sys, "last_value", caught.value, raising=False)
+    prof.stop()
+    assert prof.report.out_of_memory["module"] == "trap"
+
+
+def test_compiled_models_and_optimizers():
+    model = nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 1))
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    compiled, step = torch.compile(model, backend="aot_eager"), torch.compile(optimizer.step, backend="eager")
+    with tp.profile(model) as prof:
+        for _ in range(4):
+            compiled(torch.ones(100, 8)).sum().backward()
+            step()
+            prof.step()
+    memory = assert_parts_add_up(prof.report)
+    assert memory["optimizer"] == memory["parameters"] == 4 * (10 * 512 + 1)
+    assert memory["activations"] == pytest.approx(4 * 100 * 512, rel=0.05)

@@ -70,6 +70,8 @@ class MemoryCollector(Collector):
     def poll(self, step: Step) -> None:
         if not self._readings.series():
             self._locate()
+        if self._failures.found:  # The job has survived it.
+            self._failures.forget()
         usage = gpu_usage(self._gpu)
         self._readings.add(reading := MemoryReading(step.index, usage.allocated, resident_bytes()))
         if self._peak is not None:
@@ -172,4 +174,4 @@ class MemoryCollector(Collector):
 
     def new_epoch(self) -> None:
         self._readings.new_epoch()
-        self._failures.new_epoch()
+        self._failures.forget()

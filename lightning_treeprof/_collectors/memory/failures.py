@@ -82,10 +82,10 @@ class Failures:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._refusal: _Refusal | None = None
-        self.new_epoch()
+        self.forget()
         hold(context.undo, Entry(_watched, context.log, self))
 
-    def new_epoch(self) -> None:
+    def forget(self) -> None:
         self.found: OutOfMemory | None = None
         # A run can start in the handler of an earlier one's error. Holding that would hold its tensors.
         self._known = {(id(error), str(error)) for error in errors_now()}

@@ -36,8 +36,8 @@ def storages_of(tensor: torch.Tensor) -> list[tuple[torch.UntypedStorage, torch.
     if nn.parameter.is_lazy(tensor):
         return []
     try:
-        parts = private.dense_parts(tensor)
-        return [(storage, part) for part in parts if (storage := part.untyped_storage()).data_ptr()]
+        found = [(part.untyped_storage(), part) for part in private.dense_parts(tensor)]
+        return [pair for pair in found if pair[0].nbytes() and pair[0].device.type != "meta"]
     except RuntimeError as error:  # It only stands for a tensor, as those inside `vmap` do.
         if is_from_signal(error):
             raise

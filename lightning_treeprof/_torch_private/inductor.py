@@ -31,6 +31,10 @@ def is_backward(graph: object) -> bool:
     return bool(_find(graph, "fx_kwargs", {}).get("is_backward"))
 
 
+def is_inference(graph: object) -> bool:
+    return bool(_find(graph, "fx_kwargs", {}).get("is_inference"))
+
+
 def is_saved(name: str) -> bool:
     """Whether the input of a backward graph with this name comes from its forward graph."""
     return not name.startswith(("tangents", "bwd_"))

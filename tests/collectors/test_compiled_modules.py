@@ -15,6 +15,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.select_algorithm import extern_kernels
 from torch.utils.checkpoint import checkpoint
 
@@ -284,6 +285,20 @@ def test_an_error_in_a_kernel_arrives_from_its_own_line(planted, monkeypatch):
         lines.append(str(caught.traceback[-2].statement))
     assert lines[0] == lines[1]
     assert "extern_kernels.addmm" in lines[0]
+
+
+def test_a_wrapper_that_is_not_what_its_text_says_runs_as_it_is(planted, monkeypatch):
+    def misdescribed(graph, inputs, call=CompiledFxGraph.__call__):
+        graph.source_code = graph.source_code.replace("alpha=1", "alpha=missing")
+        return call(graph, inputs)
+
+    model = in_place(Model())
+    with monkeypatch.context() as patch:
+        patch.setattr(CompiledFxGraph, "__call__", misdescribed)
+        model(torch.ones(2, WIDTH, requires_grad=True))
+    report = train(model)
+    assert modules(report)["Model"]["self_cpu_ms"] > 2 * sum(HIDDEN)
+    assert any("timed as a whole" in note for note in report.notes)
 
 
 def test_no_tensor_is_kept(planted):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 from ... import _torch_private as torch_private
@@ -32,7 +32,7 @@ class GraphCalls(Observer):
         self._graphs = graphs
         self._notes = notes
         self._undo = undo
-        self._swapped: set[FunctionType] = set()
+        self._twins: set[twin.Twin] = set()
         # By the number of the autograd node that will undo each, and the module that it ran in.
         self._ran: dict[tuple[int | None, str | None], Binding] = {}
         hold(undo, Entry(_observers, log, self), _patch())
@@ -72,26 +72,26 @@ class GraphCalls(Observer):
         if inductor.is_cuda_graph(compiled):
             self._notes[_CUDA_GRAPH] = None
             return None
-        if (code := inductor.wrapper_of(compiled)) is None:
-            self._notes[_UNREADABLE] = None
-            return None
+        code = inductor.wrapper_of(compiled)
         place = top.node.scope.module if top.node.scope else None
+        binding = graph = None
         if inductor.is_backward(compiled):
             binding = self._ran.get((inductor.running_sequence_number(), place)) if top.backward else None
-            graph = binding.traced.backward(code, inputs) if binding else None
-        else:
-            calls, caller = modules.watching[self._log], inductor.caller_of(frame)
-            if (binding := caller and self._graphs.bind(code, caller, inputs, calls.label_of)) is None:
-                self._notes[_UNREADABLE] = None
+            if binding is None:
                 return None
-            # A graph that needs no gradient makes no node, so the number is then an earlier one's.
-            self._ran.setdefault((torch_private.next_sequence_number() - 1, place), binding)
-            graph, top = binding.traced.forward, calls.forward_base() if binding.labels else top
-        if binding is None or graph is None:
+            graph = code and binding.traced.backward(code, inputs)
+        elif code and (caller := inductor.caller_of(frame)):
+            calls = modules.watching[self._log]
+            if binding := self._graphs.bind(code, caller, inputs, calls.label_of):
+                graph, top = binding.traced.forward, calls.forward_base() if binding.labels else top
+                if not inductor.is_inference(compiled):
+                    self._ran[torch_private.next_sequence_number() - 1, place] = binding
+        if not (code and binding and graph and graph.twin and graph.twin.function is code.function):
+            self._notes[_UNREADABLE] = None
             return None
-        if code.function not in self._swapped:
-            self._swapped.add(code.function)
-            hold(self._undo, twin.swap(code.function, graph.twin))
+        if graph.twin not in self._twins:
+            self._twins.add(graph.twin)
+            hold(self._undo, graph.twin)
         moves = self._graphs.route(binding, graph, top).moves
         return binding, top, twin.Marks(self._log, moves, self._is_inspected)
 

@@ -13,7 +13,7 @@ from ..._torch_private import inductor
 from . import fusion, matching, sources
 from .operations import Call, Operation, Trace
 from .route import Place, Plan, Route
-from .twin import compile_twin
+from .twin import Twin, twin_of
 from .wrapper import Buffer, Kernel, Wrapper
 
 # Kept for a graph, one for each place that runs it. Past this they are made again.
@@ -22,7 +22,7 @@ _MAX_ROUTES = 1_024
 
 class Graph(NamedTuple):
     plan: Plan
-    twin: CodeType
+    twin: Twin | None
 
 
 def _plan(calls: list[Call], contents: matching.Contents, recomputing: Container[Kernel] | None) -> Plan:
@@ -56,7 +56,7 @@ class Traced:
         self.calls = trace.calls
         self._matched = matching.Forward(trace, wrapper, _given(trace, caller.arguments, inputs))
         plan = _plan(trace.calls, self._matched.contents, None)
-        self.forward = Graph(plan, compile_twin(code.function.__code__, wrapper))
+        self.forward = Graph(plan, twin_of(code, wrapper))
         self.outermost = [call.path for call in trace.calls if call.parent is None]
         # By the labels of the outermost modules, and then of all. Layers that are alike share one graph.
         self.labels: dict[tuple[Label | None, ...], dict[Call, Label | None]] = {}
@@ -81,7 +81,7 @@ class Traced:
                 self._matched, wrapper, dict(zip(taken[::-1], kept[::-1], strict=False))
             )
             plan = _plan(self.calls, matched.contents, matched.recomputing)
-            self._backward = Graph(plan, compile_twin(code.function.__code__, wrapper))
+            self._backward = Graph(plan, twin_of(code, wrapper))
         return self._backward
 
 

@@ -1,8 +1,10 @@
 """A wrapper's twin: the same code, with a mark before each kernel."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from ..._events.active import RunLog
 from ..._events.call_tree import Frame
 from ..._patches import Function, Patch
 from ..._torch_private import profiler_is_running, profiler_scope
+from ..._torch_private.inductor import Generated
 from .wrapper import Wrapper
 
 # The twin holds our functions as constants, so that it needs nothing added to the generated module.
@@ -57,8 +60,7 @@ def _launch(name: str, kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
         return kernel(*args, **kwargs)
 
 
-def compile_twin(original: CodeType, wrapper: Wrapper) -> CodeType:
-    """With the same file and line numbers, so that a traceback reads the same."""
+def _marked(wrapper: Wrapper) -> list[str]:
     lines = list(wrapper.lines)
     for index, kernel in enumerate(wrapper.kernels):
         if kernel.is_generated:
@@ -67,31 +69,40 @@ def compile_twin(original: CodeType, wrapper: Wrapper) -> CodeType:
         line = lines[kernel.first_line]
         text = line.lstrip()
         lines[kernel.first_line] = f"{line.removesuffix(text)}{_MARK!r}.__call__({index}); {text}"
+    return lines
+
+
+def _compile_like(original: CodeType, lines: list[str]) -> CodeType:
+    """With the same file and line numbers, so that a traceback reads the same."""
     source = "\n" * (original.co_firstlineno - 1) + "\n".join(lines)
     module = compile(source, original.co_filename, "exec", dont_inherit=True)
-    twin = next(constant for constant in module.co_consts if isinstance(constant, CodeType))
-    ours = {_MARK: _mark, _LAUNCH: _launch}
-    return twin.replace(co_consts=tuple(ours.get(constant, constant) for constant in twin.co_consts))
+    return next(constant for constant in module.co_consts if isinstance(constant, CodeType))
 
 
-class _Swap(Patch):
+class Twin(Patch):
     """torch holds the function in several places, so it is its code that is replaced."""
 
-    def __init__(self, function: FunctionType, twin: CodeType) -> None:
-        self._function = function
+    def __init__(self, function: FunctionType, wrapper: Wrapper) -> None:
+        self.function = function
         self._original = function.__code__
-        self._twin = twin
+        code, ours = _compile_like(self._original, _marked(wrapper)), {_MARK: _mark, _LAUNCH: _launch}
+        self._code = code.replace(co_consts=tuple(ours.get(value, value) for value in code.co_consts))
 
     def apply(self) -> None:
-        self._function.__code__ = self._twin
+        self.function.__code__ = self._code
 
     def remove(self) -> None:
-        self._function.__code__ = self._original
+        self.function.__code__ = self._original
 
 
-_swaps: weakref.WeakValueDictionary[FunctionType, _Swap] = weakref.WeakValueDictionary()
+# Graphs with the same code share one function, and so do runs that overlap.
+_twins: weakref.WeakValueDictionary[FunctionType, Twin] = weakref.WeakValueDictionary()
 
 
-def swap(function: FunctionType, twin: CodeType) -> Patch:
-    """Runs that overlap get the same patch."""
-    return _swaps.setdefault(function, _Swap(function, twin))
+def twin_of(code: Generated, wrapper: Wrapper) -> Twin | None:
+    """None if the function is not what torch's copy of its text says: someone has edited the cache's file."""
+    function = code.function
+    with contextlib.suppress(OSError):
+        if Path(function.__code__.co_filename).read_text("utf-8", "replace") != code.source:
+            return None
+    return _twins.get(function) or _twins.setdefault(function, Twin(function, wrapper))

@@ -1,6 +1,7 @@
 """Memory against the real allocator."""
 
 import gc
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -98,6 +99,15 @@ def test_the_users_history_is_left_alone(start):
     assert any("history is being recorded" in note for note in report.notes) == (start != 5)
 
 
+def test_the_memory_of_a_cuda_graph_is_noted():
+    graph, x = torch.cuda.CUDAGraph(), torch.ones(2**24, device="cuda")
+    with torch.cuda.graph(graph):
+        total = (x + 1).sum()
+    report = loop(Model().cuda(), 4, each=lambda index: graph.replay())
+    assert any("CUDA graphs or private pools hold another" in note for note in report.notes)
+    assert total == 2**25
+
+
 def test_a_leak_is_seen_and_traced_to_its_row():
     report = loop(Model(leak=True).cuda(), 60)
     assert report.memory_growth["allocated_bytes_per_step"] == pytest.approx(4 * 64 * 1024, rel=0.05)
@@ -122,26 +132,53 @@ def test_running_out_of_memory(with_trainer, direction, step):
     assert failure["requested_bytes"] == 2**52
     assert memory["parameters"] == model.parameter_bytes
     assert memory["optimizer"] == 2 * model.parameter_bytes * (step > 0)
-    assert memory["activations"] == pytest.approx(WIDE_BYTES, rel=0.2)
+    # In a first step, cuBLAS's workspace cannot be told from an activation.
+    assert 0.8 * WIDE_BYTES < memory["activations"] < 1.2 * WIDE_BYTES + 2**26 * (step == 0)
     assert step > 1 or "wide" in failure["holders"]
     assert f"Out of GPU memory in train step {step}, in trap {direction}" in str(report)
 
 
-def test_a_model_that_fills_the_gpu():
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(40))).cuda()
-    x, total = torch.ones(2**18, 64, device="cuda"), torch.cuda.get_device_properties(0).total_memory
+@contextmanager
+def room_for(size):
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / total)
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
     try:
-        with pytest.raises(torch.OutOfMemoryError), tp.profile(model) as prof:
-            torch.cuda.reset_peak_memory_stats()
-            model(x).sum().backward()
-            prof.step()
+        yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_model_that_fills_the_gpu():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(40))).cuda()
+    x = torch.ones(2**18, 64, device="cuda")
+    with room_for(2**30), pytest.raises(torch.OutOfMemoryError), tp.profile(model) as prof:
+        torch.cuda.reset_peak_memory_stats()
+        model(x).sum().backward()
+        prof.step()
     assert prof.report.memory["peak_bytes"] == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.02)
     assert prof.report.memory["activations"] > 0.8 * 2**30
     assert next(iter(prof.report.out_of_memory["holders"])) == "*.1"
+
+
+def test_an_optimizer_that_fills_the_gpu():
+    model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(8))).cuda()
+    optimizer, size = torch.optim.Adam(model.parameters()), 8 * 4 * 4096**2
+    with room_for(2 * size), pytest.raises(torch.OutOfMemoryError), tp.profile(model) as prof:
+        model(torch.ones(1, 4096, device="cuda")).sum().backward()
+        optimizer.step()
+        prof.step()
+    failure, memory = prof.report.out_of_memory, prof.report.memory
+    assert (failure["row"], failure["module"]) == ("optimizer", None)
+    assert memory["parameters"] == memory["gradients"] == size
+    assert size / 2 < memory["optimizer"] <= size
+
+
+def test_a_lack_of_host_memory_is_not_put_down_to_the_gpu():
+    model = Model().cuda()
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"), tp.profile(model) as prof:
+        torch.empty(2**50)
+    assert prof.report.out_of_memory is None
 
 
 def test_a_failure_that_the_job_survives_is_not_reported():

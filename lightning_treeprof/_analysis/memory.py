@@ -27,11 +27,13 @@ class Growth(NamedTuple):
 
 def growth_of(readings: Sequence[MemoryReading]) -> dict[str, Growth]:
     """Of each amount that was read."""
-    found = {}
-    for name in (ALLOCATED, RESIDENT):
-        by_step = {reading.step: getattr(reading, name) for reading in readings}
-        if points := sorted(point for point in by_step.items() if point[1] is not None):
-            found[name] = _growth(points, _NOTABLE_BYTES[name])
+    found, by_step = {}, sorted({reading.step: reading for reading in readings}.items())
+    allocated = [(step, r.requested or r.allocated) for step, r in by_step if r.allocated is not None]
+    if allocated:
+        last = by_step[-1][1].allocated
+        found[ALLOCATED] = _growth(allocated, _NOTABLE_BYTES[ALLOCATED])._replace(bytes=last or 0)
+    if resident := [(step, r.resident) for step, r in by_step if r.resident is not None]:
+        found[RESIDENT] = _growth(resident, _NOTABLE_BYTES[RESIDENT])
     return found
 
 

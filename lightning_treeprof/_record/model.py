@@ -309,6 +309,8 @@ class MemoryReading(_Array, frozen=True):
     step: Int
     allocated: Int | None
     resident: Int | None
+    # `allocated` without the allocator's rounding, which varies between steps that hold the same tensors.
+    requested: Int | None = None
 
 
 class OutOfMemory(Struct, frozen=True, omit_defaults=True):

@@ -35,7 +35,9 @@ def _parts_line(memory: Memory, ending: str = "", indent: str = "") -> Line:
 
 
 def _holders_lines(memory: Memory) -> list[Line]:
-    names = [f"{shorten(printable(h.name), 60)} {quantity(h.bytes)}" for h in memory.holders[:_HOLDERS_SHOWN]]
+    names = [
+        f"{shorten(printable(h.name), 60)} ({quantity(h.bytes)})" for h in memory.holders[:_HOLDERS_SHOWN]
+    ]
     while len(names) > 1 and cell_len(_HOLDERS + ", ".join(names)) > WIDTH:
         names.pop()
     return [Line(_HOLDERS + ", ".join(names))] if names else []

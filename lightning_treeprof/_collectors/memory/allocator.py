@@ -80,6 +80,11 @@ class AllocatorRecording(Recording):
             self.note = f"A step makes over {MAX_ENTRIES // 2:,} allocations, so memory is not broken down."
             return None
         self._found = list(layout.live.values())
+        if layout.idle_in_pools:
+            self.note = (
+                f"CUDA graphs or private pools hold another {layout.idle_in_pools / 1e6:,.0f} MB, which the "
+                "allocator does not count as allocated, and memory figures leave out."
+            )
         for at, entry in enumerate(history):
             # Other threads' entries have no tag, or an earlier one.
             if (tag := entry.get("user_metadata", "")).startswith(_TAG):
@@ -130,6 +135,11 @@ class _Layout:
         # Where a free stretch can end: at a block in use, or with its segment. An expandable one has no end.
         self._limits: list[int] = []
         self._is_expandable = any(segment.get("is_expandable") for segment in segments)
+        self.idle_in_pools = sum(
+            segment["total_size"] - segment["allocated_size"]
+            for segment in segments
+            if any(segment.get("segment_pool_id", ()))
+        )
         for segment in segments:
             address = segment["address"]
             for block in segment["blocks"]:

@@ -73,7 +73,8 @@ class MemoryCollector(Collector):
         if self._failures.found:  # The job has survived it.
             self._failures.forget()
         usage = gpu_usage(self._gpu)
-        self._readings.add(reading := MemoryReading(step.index, usage.allocated, resident_bytes()))
+        reading = MemoryReading(step.index, usage.allocated, resident_bytes(), usage.requested)
+        self._readings.add(reading)
         if self._peak is not None:
             self._peak.compare(reading, usage.peak)
 
@@ -120,7 +121,7 @@ class MemoryCollector(Collector):
 
     def _take_in(self, recording: Recording, blocks: list[Block]) -> None:
         step, epoch = recording.step, self.context.log.epoch
-        if error := self._failures.new_error():
+        if error := self._failures.new_error(on_gpu=self._gpu is not None):
             held = Holdings.of(alive(blocks, recording.failed_at()))
             memory = recording.summary(held, epoch)
             self._announce(self._failures.add_followed(error, step, recording.raised_in, memory))
@@ -146,7 +147,7 @@ class MemoryCollector(Collector):
 
     def flush(self, *, wait: bool) -> None:
         with self.context.log.faults.guard("explaining the lack of memory"):
-            if error := self._failures.new_error():
+            if error := self._failures.new_error(on_gpu=self._gpu is not None):
                 self._locate()
                 self._state.search_for_optimizers()
                 peak, series = self._peak, self._readings.series()

@@ -25,7 +25,8 @@ from .readings import Usage, gpu_usage
 from .state import Census
 
 # CUDA itself, cuBLAS and the CPU's allocator fail with a plain RuntimeError.
-_MESSAGES = ("CUDA error: out of memory", "STATUS_ALLOC_FAILED", "DefaultCPUAllocator: ")
+_HOST_MESSAGE = "DefaultCPUAllocator: "
+_MESSAGES = ("CUDA error: out of memory", "STATUS_ALLOC_FAILED", _HOST_MESSAGE)
 _CALLS = ("_wrapped_call_impl", "_call_impl", "forward")
 
 # The stack that made each autograd node of a step, by the node's name and its distance from the start of its
@@ -98,8 +99,10 @@ class Failures:
             step = self._context.step()
             self._refusal = _Refusal(log.steps, step, log.top, place, requested, gpu_usage(device))
 
-    def new_error(self) -> BaseException | None:
+    def new_error(self, *, on_gpu: bool) -> BaseException | None:
+        """The figures of a job on a GPU cannot explain a lack of the host's memory."""
         errors = (error for error in errors_now() if (id(error), str(error)) not in self._known)
+        errors = (error for error in errors if not (on_gpu and _HOST_MESSAGE in str(error)))
         return next(errors, None) if self.found is None else None
 
     def add_followed(
@@ -113,7 +116,7 @@ class Failures:
     ) -> OutOfMemory:
         """State is counted. The rest of the allocator's bytes are activations, if the step added them."""
         refusal = self._refusal_behind(error)
-        allocated = (refusal.usage if refusal else gpu_usage(gpu)).allocated
+        allocated = (refusal.usage if refusal and gpu is not None else gpu_usage(gpu)).allocated
         holdings = Holdings.of(
             Block(storage.nbytes(), shares=list(shares.values()))
             for storage, shares in census.items()

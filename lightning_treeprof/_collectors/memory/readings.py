@@ -15,6 +15,7 @@ class Usage(NamedTuple):
     allocated: int | None = None
     peak: int | None = None
     reserved: int | None = None
+    requested: int | None = None
 
 
 def gpu_usage(device: int | None) -> Usage:
@@ -26,8 +27,11 @@ def gpu_usage(device: int | None) -> Usage:
         if is_from_signal(error):
             raise
         return Usage()
-    allocated = stats["allocated_bytes"]["all"]
-    return Usage(allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["current"])
+    allocated, reserved, requested = (
+        stats[f"{name}_bytes"]["all"] for name in ("allocated", "reserved", "requested")
+    )
+    # Only the native allocator counts requests.
+    return Usage(allocated["current"], allocated["peak"], reserved["current"], requested["current"] or None)
 
 
 def resident_bytes() -> int | None:

@@ -88,6 +88,12 @@ def clock_with_functions(monkeypatch):
 
 
 @pytest.fixture
+def no_inspections(monkeypatch):
+    """No step after warm-up is lent to a collector, so each is in its own phase's sums."""
+    monkeypatch.setattr("lightning_treeprof._run.inspections._SETTLED_STEPS", float("inf"))
+
+
+@pytest.fixture
 def trace(monkeypatch):
     """The NVTX and CUDA profiler calls, in order, as if under Nsight on a GPU."""
     import jobs

@@ -21,7 +21,9 @@ class Writer:
         self._errors: deque[tuple[str, Exception]] = deque()
         self._slow_tasks: set[str] = set()
         # Started now, since a thread may not start once the interpreter is exiting.
-        self._thread = threading.Thread(target=self._work, name="treeprof writer", daemon=True)
+        self._thread: threading.Thread | None = threading.Thread(
+            target=self._work, name="treeprof writer", daemon=True
+        )
         self._thread.start()
 
     def _work(self) -> None:
@@ -63,5 +65,8 @@ class Writer:
 
     def join(self) -> None:
         self.stop()
-        self._thread.join()
+        if self._thread is not None:
+            self._thread.join()
+            # Freeing a thread runs Python. In a later collection, that could swallow a signal's exception.
+            self._thread = None
         self.report_errors()

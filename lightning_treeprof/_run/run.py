@@ -136,7 +136,7 @@ class Run:
         if options.windows:
             step.window, worked = self._schedule.before_step(step.loop), True
         if step.window is None:
-            if not (sole or last or (wanted and self._sampler.insists)):
+            if not (sole or last or (wanted and self._sampler.insists and step.phase == step.loop)):
                 self._plan_inspection(step, first)
             if (wanted or sole) and not step.inspectors:
                 self._plan_sample(step, last, sole)

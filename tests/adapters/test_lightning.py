@@ -128,7 +128,7 @@ def test_weights_are_bit_identical(options):
     assert len(reports) == 2
 
 
-def test_accumulation_weighs_stepping_batches_by_their_true_count(clock):
+def test_accumulation_weighs_stepping_batches_by_their_true_count(clock, no_inspections):
     options = {"warmup_steps": 0, "max_overhead": 1e-9}
     (report,) = fit(WithSlowOptimizer(forward={0: 1}), loader(60), options=options, accumulate_grad_batches=6)
     assert rows(report)["optimizer"]["calls"] == 10
@@ -146,7 +146,7 @@ def test_an_optimizer_that_repeats_its_closure(clock):
     assert found["optimizer"]["cpu_ms"] == found["optimizer"]["max_ms"] == 0
 
 
-def test_a_loader_without_a_length(clock):
+def test_a_loader_without_a_length(clock, no_inspections):
     class Stream(IterableDataset):
         def __iter__(self):
             for item in jobs.Data(10).items:
@@ -176,13 +176,13 @@ class Annotated(jobs.Data):
             return super().__getitem__(index)
 
 
-def test_worker_start_up_is_apart_and_regions_in_workers_are_harmless():
+def test_worker_start_up_is_apart_and_regions_in_workers_are_harmless(no_inspections):
     train = DataLoader(Annotated(12), batch_size=2, num_workers=1)
     reports = fit(train=train, options={"warmup_steps": 0}, max_epochs=2)
     for report in reports:
         assert rows(report, "between")["loader start-up"]["cpu_ms"] > 0
         assert (rows(report)["data wait"]["calls"], rows(report)[""]["steps"]) == (5, 6)
-        assert not any("decode" in row["path"] for row in report.rows())
+        assert not any("decode" in row["path"] for row in report.rows() if row["tree"] != "worker")
 
 
 def test_a_resumed_run_appends(tmp_path):
@@ -348,7 +348,7 @@ def test_combined_loaders_and_a_datamodule(clock):
     assert self_ms(report, "between") == {"Both.train_dataloader": 7}
 
 
-def test_a_long_run_with_validation_in_mid_epoch_and_a_second_trainer_in_a_hook(clock):
+def test_a_long_run_with_validation_in_mid_epoch_and_a_second_trainer_in_a_hook(clock, no_inspections):
     class Evaluator(L.Callback):
         def on_train_batch_end(self, outer, module, outputs, batch, index):
             if index == 150:

@@ -203,7 +203,7 @@ def test_slow_post_processing_shows_a_bar(monkeypatch, capsys):
     assert "treeprof: reading operators" in capsys.readouterr().err
 
 
-def test_reading_and_coroutines_in_the_middle_of_ordinary_steps(clock, monkeypatch):
+def test_reading_and_coroutines_in_the_middle_of_ordinary_steps(clock, no_inspections, monkeypatch):
     import asyncio
 
     monkeypatch.setattr("lightning_treeprof._events.log.MAX_BACKLOG", 50)

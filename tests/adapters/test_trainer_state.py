@@ -190,7 +190,9 @@ class SlowToIterate:
     ("source", "workers", "start_up_ms", "waits"),
     [(SlowToStart, 0, 51, 15), (SlowToIterate, 0, 50, 18), (SlowToIterate, 1, 51, 15)],
 )
-def test_each_of_several_loaders_has_a_start_up(clock, stage, phase, source, workers, start_up_ms, waits):
+def test_each_of_several_loaders_has_a_start_up(
+    clock, no_inspections, stage, phase, source, workers, start_up_ms, waits
+):
     loaders = [source() for _ in range(3)]
     for one in loaders:
         one.num_workers = workers

@@ -58,7 +58,7 @@ def test_a_slow_step_is_named_with_its_row(clock):
     assert "Slow step: train step 13 took 205.0 ms; on_train_batch_end took 199.0 ms more" in str(report)
 
 
-def test_work_that_the_samples_miss_is_still_found(clock):
+def test_work_that_the_samples_miss_is_still_found(clock, no_inspections):
     class Occasional(Job):
         def training_step(self, batch, batch_idx):
             delay(100 if batch_idx % 10 == 5 else 0)

@@ -40,8 +40,8 @@ def slow(clock):
 def test_show(slow, treeprof):
     assert treeprof("show", "slow") == f"{slow[-1]}\n"
     assert treeprof("show", "slow/treeprof/fit-rank0.jsonl", "--epoch", "0", "--rank", "0") == f"{slow[0]}\n"
-    focused = treeprof("show", "slow", "--focus", "blocks.6", "--min-pct", "0").split("calls\n")[1]
-    assert [line.lstrip("├└─ ").split()[:2] for line in focused.splitlines()] == [
+    focused = treeprof("show", "slow", "--focus", "blocks.6", "--min-pct", "0").split("Modules, ")[1]
+    assert [line.lstrip("├└─ ").split()[:2] for line in focused.splitlines()[1:]] == [
         ["6", "10.2"],
         ["linear", "0"],
         ["act", "0"],

@@ -108,7 +108,7 @@ def grow(steps, retain):
 def test_a_graph_that_is_kept_and_grows_over_many_sampled_steps(retain):
     assert alone(grow, 40, retain) == 40
     (report,) = load("out")
-    assert rows(report, tree="sampled")["backward"]["calls"] == 40
+    assert rows(report, tree="sampled")["backward"]["calls"] + rows(report, "probed")[""]["steps"] == 40
 
 
 def backward_in_pieces(runs):

@@ -68,7 +68,7 @@ def test_it_makes_no_difference_when_events_are_added_up(clock, moves):
 
 @with_clock
 @given(st.lists(st.integers(1, 5_000), min_size=2, max_size=300))
-def test_aggregates_match_the_steps(clock, times):
+def test_aggregates_match_the_steps(clock, no_inspections, times):
     with tp.profile(warmup_steps=0, every_n_steps=100, report_every=None) as prof:
         for ms in times:
             with tp.region("a"):

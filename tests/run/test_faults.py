@@ -168,7 +168,7 @@ def test_a_failing_logger_warns_once_and_the_rest_is_written(lenient, recwarn):
         "_analysis.history.History.complete",
         "_analysis.history.History.remember",
         "_adapters.lightning.actions.interpret",
-        "_adapters.lightning.patches._batch_size",
+        "_events.batches.note_inputs",
         "_adapters.lightning.job.find_ranks",
         "_output.publisher.log_text",
     ],

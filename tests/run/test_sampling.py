@@ -67,7 +67,7 @@ def test_the_floors_in_a_loop(clock, monkeypatch):
                     clock.wait(ms)
                 prof.step()
             prof.epoch()
-    assert taken == [[0, 2, 3, 4], [], [48], [8], [8], [], [5]]
+    assert taken == [[0, 1, 2, 3, 4], [], [48], [8], [8], [], [5]]
 
 
 def test_a_fixed_period():

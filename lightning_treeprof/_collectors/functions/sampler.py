@@ -74,7 +74,7 @@ class StackSampler:
 
     def wake(self) -> None:
         """Something to sample begins."""
-        if self._thread is None:
+        if self._thread is None and not self._closed:
             self._thread = threading.Thread(target=self._work, name="treeprof sampler", daemon=True)
             self._thread.start()
         elif self._wake.locked():
@@ -110,6 +110,7 @@ class StackSampler:
         if self._thread is not None and self._thread.is_alive() and os.getpid() == self._pid:
             self.wake()
             self._thread.join(1)
+        self._thread = None  # As the writer does.
 
     def _work(self) -> None:
         clock = self._log.clock

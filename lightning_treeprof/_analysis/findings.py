@@ -142,8 +142,6 @@ def _evidence(record: Record, finding: Finding) -> Iterator[str]:
         yield f"up from {number(was)} ms" if was else "new this epoch"
     if finding.stands_out and finding.sibling_ratio:
         yield f"{finding.sibling_ratio:.0f}x its siblings"
-    if finding.clock != CUDA:
-        yield from _function(record, cost)
     if row.kind == "data" and record.workers is not None:
         yield f"num_workers={record.workers}"
     if row.kind == "comm":
@@ -154,6 +152,8 @@ def _evidence(record: Record, finding: Finding) -> Iterator[str]:
         yield "waits for the GPU"
     if cost.is_loader and cost.idle_ms is not None and cost.idle_ms < 0.8 * cost.ms:
         yield "partly hidden by GPU work"
+    if finding.clock != CUDA:
+        yield from _function(record, cost)
 
 
 def _function(record: Record, cost: Cost) -> Iterator[str]:

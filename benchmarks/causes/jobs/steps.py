@@ -29,7 +29,11 @@ Extra = Callable[["Classifier", Tensor, Tensor], object]
 
 def mlp(width: int = 512, batch: int = 128) -> Model:
     layers = [nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(4)]
-    return nn.Sequential(*layers, nn.Linear(width, 10)), torch.randn(batch, width), torch.randint(10, (batch,))
+    return (
+        nn.Sequential(*layers, nn.Linear(width, 10)),
+        torch.randn(batch, width),
+        torch.randint(10, (batch,)),
+    )
 
 
 def convnet(width: int = 16, batch: int = 8, size: int = 32, depth: int = 4) -> Model:

@@ -20,13 +20,12 @@ from .steady import rows_around
 
 # The sampler cannot resolve less.
 LEAST_NS = 5_000_000
-# A row's slow steps are watched for if they take this share of the time.
-_LEAST_SHARE = 0.03
+# A row's slow steps are watched for if they take this share of the time. A single short one may be noise.
+_LEAST_SHARE, _STALL_NS = 0.03, 15_000_000
 _FIRST_WATCH_STEPS = 120
-_SAMPLES_A_SLOW_STEP = 8
-# So many of a row's slow steps are sampled in an epoch, while watching is within the sampler's allowance.
+_SAMPLES_A_SLOW_STEP, _SAMPLES_A_PERIOD = 12, 120
+# So many of a row's slow steps are sampled in an epoch.
 _WATCHED_SLOW_STEPS = 3
-_FREE_NS = 5_000_000
 _MAX_STEPS_KEPT, _MAX_ROWS_KEPT = 100, 10
 
 Stacks = dict[Node, Counter[Stack]]
@@ -62,7 +61,7 @@ class RareFunctions:
         self._sampled: dict[tuple[str, Node], Times] = {}
         self._last_step: dict[tuple[str, Node], int] = {}
         # This epoch's samples of steps that came to nothing, and of a sole step.
-        self._uncounted: dict[Key, int] = {}
+        self._uncounted: Counter[Key] = Counter()
         self._sole: dict[Key, int] = {}
 
     def note_loop(self) -> None:
@@ -70,10 +69,11 @@ class RareFunctions:
         self._loop = self._places.leading_to(outwards(sys._getframe())).stack
 
     def add_slow_step(self, step: Step, timings: Timings, totals: Totals) -> None:
+        self._sampler.end_step(step)
         samples = self._sampler.take(between=False)
         mine = {key: ns for key, ns in samples.items() if key.step is step}
         if not step.counted:
-            self._uncounted = self._uncounted | mine
+            self._uncounted = self._uncounted + Counter({k._replace(step=None): ns for k, ns in mine.items()})
             return
         stats, stacks = totals.phases[step.phase].stats, by_row(mine)
         others = {key: ns for key, ns in samples.items() if key.step and key.step.phase == step.phase}
@@ -110,13 +110,14 @@ class RareFunctions:
 
     def _plan_watch(self, key: tuple[str, Node], excess_ns: int, step_ns: float) -> None:
         log, sampler = self._log, self._sampler
+        is_repeat = key in self._last_step
         gap, self._last_step[key] = log.steps - self._last_step.get(key, 0), log.steps
-        can_watch = not sampler.is_watching and sampler.watching_ns < sampler.allowance(_FREE_NS)
         if self._slow[key].sampled >= _WATCHED_SLOW_STEPS:
             if self._slow[key].sampled == _WATCHED_SLOW_STEPS:
                 sampler.end_watch()
-        elif excess_ns > _LEAST_SHARE * gap * step_ns and can_watch:
-            sampler.watch(key[0], max(_FIRST_WATCH_STEPS, 4 * gap), excess_ns // _SAMPLES_A_SLOW_STEP)
+        elif excess_ns > _LEAST_SHARE * gap * step_ns and (is_repeat or excess_ns > _STALL_NS):
+            interval_ns = max(excess_ns / _SAMPLES_A_SLOW_STEP, gap * step_ns / _SAMPLES_A_PERIOD)
+            sampler.watch(key[0], max(_FIRST_WATCH_STEPS, 4 * gap), round(interval_ns))
 
     def _paths(self, node: Node, stacks: Mapping[Stack, int]) -> Times:
         """A sample does not say where its row began: inside the last function that is an outer row's own."""
@@ -148,6 +149,7 @@ class RareFunctions:
     def end_observed_step(self, step: Step) -> None:
         """Only a block that never ended a batch is still `sole`."""
         if step.sole:
+            self._sampler.end_step(step)
             self._sole = {
                 key: ns for key, ns in self._sampler.take(between=False).items() if key.step is step
             }
@@ -159,7 +161,7 @@ class RareFunctions:
 
     def between(self) -> dict[Key, int]:
         samples = {key: ns for key, ns in self._sampler.samples.copy().items() if key.step is None}
-        return samples | self._uncounted
+        return Counter(samples) + self._uncounted
 
     def fitted(
         self, samples: Mapping[Key, int], self_ns: Mapping[Node, int], *, with_modules: bool = False
@@ -170,7 +172,7 @@ class RareFunctions:
                 yield node, at_most(self._paths(node, stacks), true_ns, fill=stacks.total() > 0.8 * true_ns)
 
     def new_epoch(self) -> None:
-        self._slow, self._uncounted, self._sole = {}, {}, {}
+        self._slow, self._uncounted, self._sole = {}, Counter(), {}
         self._sampler.take(between=True)
 
 

@@ -26,6 +26,8 @@ _SHORTEST_INTERVAL_NS, _LONGEST_INTERVAL_NS, _IDLE_INTERVAL_NS = 2_000_000, 50_0
 _SAMPLES_A_ROW = 80
 # It is this long at least, once sampling has cost more than so much and this share of the run.
 _THRIFTY_INTERVAL_NS, _FREE_NS, _COST_SHARE = 15_000_000, 30_000_000, 0.0005
+# Watching ordinary steps has an allowance of its own.
+_FREE_WATCHING_NS = 15_000_000
 # A sample that is no later than this did not wait for the interpreter.
 _PROMPT_NS = 300_000
 # What handing the interpreter over and back costs the training thread.
@@ -45,7 +47,9 @@ class StackSampler:
 
     def __init__(self, log: RunLog, step: Callable[[], Step | None]) -> None:
         # All that it has cost, and the part of that in steps that it watched.
-        self.cost_ns = self.watching_ns = 0
+        self.cost_ns = self._watching_ns = 0
+        # To a debugger or another profiler.
+        self.yields = False
         # A step's length in each phase.
         self.usual_ns: dict[str, float] = {}
         # Nanoseconds. Any thread may read a copy.
@@ -57,10 +61,10 @@ class StackSampler:
         self._count = 0
         self._watched: str | None = None
         self._watch_until = self._watch_interval_ns = 0
-        # The last sample, whether it had to take the interpreter by force, and the first sample of its row.
+        # The last sample, whether it had to take the interpreter by force, and its time and its row's first.
         self._previous: Key | None = None
         self._was_kept = False
-        self._row_began = 0
+        self._sampled_at = self._row_began = 0
         # Without the interpreter's lock, reading another thread's frames is never safe.
         self._closed = not getattr(sys, "_is_gil_enabled", lambda: True)()
         self._pid = os.getpid()
@@ -70,16 +74,18 @@ class StackSampler:
 
     def wake(self) -> None:
         """Something to sample begins."""
-        if self._thread is None:
+        if self._thread is None and not self._closed:
             self._thread = threading.Thread(target=self._work, name="treeprof sampler", daemon=True)
             self._thread.start()
         elif self._wake.locked():
             self._wake.release()
 
     def watch(self, phase: str, steps: int, interval_ns: int) -> None:
-        self._watched, self._watch_until = phase, self._log.steps + steps
-        self._watch_interval_ns = min(_LONGEST_INTERVAL_NS, max(_SHORTEST_INTERVAL_NS, interval_ns))
-        self.wake()
+        """Unless it is watching already, or cannot afford to."""
+        if not self.is_watching and self._watching_ns < self._allowance(_FREE_WATCHING_NS / 2):
+            self._watched, self._watch_until = phase, self._log.steps + steps
+            self._watch_interval_ns = min(_IDLE_INTERVAL_NS, max(_SHORTEST_INTERVAL_NS, interval_ns))
+            self.wake()
 
     def end_watch(self) -> None:
         self._watch_until = 0
@@ -91,13 +97,20 @@ class StackSampler:
     def take(self, *, between: bool) -> dict[Key, int]:
         """The samples between steps, or else those in steps."""
         keys = [key for key in self.samples.copy() if (key.step is None) == between]
-        return {key: self.samples.pop(key) for key in keys}
+        return {key: self.samples.pop(key, 0) for key in keys}
+
+    def end_step(self, step: Step) -> None:
+        """Its last sample also stands for the time since."""
+        if (previous := self._previous) and previous.step is step:
+            self._previous = None
+            self._add(previous, min(perf_counter_ns() - self._sampled_at, _LONGEST_INTERVAL_NS))
 
     def close(self) -> None:
         self._closed = True
         if self._thread is not None and self._thread.is_alive() and os.getpid() == self._pid:
             self.wake()
             self._thread.join(1)
+        self._thread = None  # As the writer does.
 
     def _work(self) -> None:
         clock = self._log.clock
@@ -106,8 +119,8 @@ class StackSampler:
             while not self._closed:
                 was_woken = self._wake.acquire(timeout=interval / 1e9)
                 now, started, step = perf_counter_ns(), clock(), self._step()
-                if self._previous and (was_woken or self._previous.step is not step):
-                    self._add(self._previous, (now - last) // 2)
+                if (previous := self._previous) and (was_woken or previous.step is not step):
+                    self._add(previous, (now - last) // 2)
                     self._previous, last = None, (last + now) // 2
                 if was_woken:
                     interval = _SHORTEST_INTERVAL_NS
@@ -120,21 +133,23 @@ class StackSampler:
                     self._previous = None
                 if cost_ns := clock() - started:
                     self.cost_ns += cost_ns + _HANDOVER_NS
-                    self.watching_ns += cost_ns + _HANDOVER_NS if step and self.is_watching else 0
+                    self._watching_ns += cost_ns + _HANDOVER_NS if step and self.is_watching else 0
+                    if self._watching_ns > self._allowance(_FREE_WATCHING_NS):
+                        self.end_watch()
                 last = now
 
     def _interval(self, step: Step | None, row_ns: int) -> int:
         if step and self.is_watching:
             return max(self._watch_interval_ns, min(_LONGEST_INTERVAL_NS, row_ns // _SAMPLES_A_ROW))
-        least_ns = _SHORTEST_INTERVAL_NS if self.cost_ns < self.allowance(_FREE_NS) else _THRIFTY_INTERVAL_NS
+        least_ns = _SHORTEST_INTERVAL_NS if self.cost_ns < self._allowance(_FREE_NS) else _THRIFTY_INTERVAL_NS
         return min(_LONGEST_INTERVAL_NS, least_ns + row_ns // _SAMPLES_A_ROW)
 
-    def allowance(self, free_ns: int) -> float:
+    def _allowance(self, free_ns: float) -> float:
         return free_ns + _COST_SHARE * (self._log.clock() - self._started)
 
     def _is_wanted(self, step: Step | None) -> bool:
-        if step is None or step.sole:
-            return True
+        if self.yields or step is None or step.sole:
+            return not self.yields
         if step.mode not in (None, Mode.HOST) or step.window:
             return False
         overdue_ns = 2 * self.usual_ns.get(step.phase, math.inf) + _LONGEST_INTERVAL_NS
@@ -144,6 +159,8 @@ class StackSampler:
     def _sample(self, step: Step | None, since: int, now: int, late_ns: int) -> None:
         if not (count := self._count % _MAX_SAMPLES_A_TREE):
             self._root = Place()
+        if step and not step.sole and len(self.samples) >= _MAX_KEYS:
+            self.take(between=False)
         node, frames = self._log.top.node, frames_of(self._log.thread)
         key, previous, was_kept = (
             Key(step, node, self._root.leading_to(frames)),
@@ -154,6 +171,7 @@ class StackSampler:
             self._row_began = now
         paused_ns = self._log.pauses.collecting_ns(since, now)
         self._count, self._previous, ns = count + 1, key, now - since - paused_ns
+        self._sampled_at = now
         self._was_kept = late_ns - paused_ns >= sys.getswitchinterval() * 1e9
         if paused_ns > _SHORTEST_INTERVAL_NS:
             self._add_collection(step, frames, paused_ns)

@@ -7,8 +7,6 @@ from collections import Counter
 from threading import get_ident
 from typing import Any
 
-import torch
-
 from ... import _torch_private as torch_private
 from ..._events.step import Step
 from ..._patches import Entry, Function, Wrapped, hold
@@ -16,21 +14,15 @@ from ..._torch_private import memory as private
 from ..base import Context
 from .blocks import BEFORE, Block
 from .recording import Recording
-from .state import Census, Share, State
+from .state import GRADIENTS, Census, Share, State
 
-# Each allocation takes three.
-MAX_ENTRIES = 600_000
+# Each allocation takes two.
+MAX_ENTRIES = 400_000
 _TAG = "treeprof "
 # The allocator rounds sizes up, and leaves a small remainder attached to a large block.
 _ROUNDING, _LARGE = 512, 2**20
 
 _running: dict["AllocatorRecording", None] = {}
-
-
-def is_in_use(device: int) -> bool:
-    """Whether the user, or a run around this one, is recording the history."""
-    with torch.cuda.device(device):
-        return private.is_recording()
 
 
 class AllocatorRecording(Recording):
@@ -77,15 +69,22 @@ class AllocatorRecording(Recording):
 
     def _read(self) -> None:
         self._history = private.snapshot(self._device)[1]
-        self._add_census(self._state.census(), math.inf)
+        step = self.step
+        if not (step.index and step.counted and self.optimizer_entries == self._state.optimizer_entries()):
+            self._add_census(self._state.census(), math.inf)
 
     def _blocks(self) -> list[Block] | None:
         history, censuses, layout, move = self._history, self._censuses[::-1], _Layout(self._segments), 0
         self._history, self._censuses, self._segments = [], [], []
         if len(history) >= MAX_ENTRIES:
-            self.note = f"A step makes over {MAX_ENTRIES // 3:,} allocations, so memory is not broken down."
+            self.note = f"A step makes over {MAX_ENTRIES // 2:,} allocations, so memory is not broken down."
             return None
         self._found = list(layout.live.values())
+        if layout.idle_in_pools:
+            self.note = (
+                f"CUDA graphs or private pools hold another {layout.idle_in_pools / 1e6:,.0f} MB, which the "
+                "allocator does not count as allocated, and memory figures leave out."
+            )
         for at, entry in enumerate(history):
             # Other threads' entries have no tag, or an earlier one.
             if (tag := entry.get("user_metadata", "")).startswith(_TAG):
@@ -113,11 +112,11 @@ class AllocatorRecording(Recording):
 
     def retained(self) -> list[Block]:
         """A block that only takes the place of the last step's, as a loss does, is as large as one freed."""
-        loose = [block for block in self._found if not block.shares]
-        freed = Counter(block.bytes for block in loose if block.born == BEFORE and block.freed < math.inf)
+        old = (block for block in self._found if block.born == BEFORE and block.freed < math.inf)
+        freed = Counter(block.bytes for block in old if not block.shares or block.shares[0].kind != GRADIENTS)
         found = []
-        for block in reversed(loose):
-            if block.frame and block.freed == math.inf:
+        for block in reversed(self._found):
+            if block.freed == math.inf and block.frame and not block.shares:
                 freed[block.bytes] -= 1
                 found += [block] * (freed[block.bytes] < 0)
         return found
@@ -136,13 +135,18 @@ class _Layout:
         # Where a free stretch can end: at a block in use, or with its segment. An expandable one has no end.
         self._limits: list[int] = []
         self._is_expandable = any(segment.get("is_expandable") for segment in segments)
+        self.idle_in_pools = sum(
+            segment["total_size"] - segment["allocated_size"]
+            for segment in segments
+            if any(segment.get("segment_pool_id", ()))
+        )
         for segment in segments:
             address = segment["address"]
             for block in segment["blocks"]:
                 if block["state"] == "active_allocated":
                     asked = block["requested_size"]
                     self.live[address] = Block(asked, padding=block["size"] - asked)
-                self._limits += [address] * (block["state"] != "inactive")
+                    self._limits.append(address)
                 address += block["size"]
             self._limits.append(address)
         self._limits.sort()
@@ -156,13 +160,16 @@ class _Layout:
             return block
         if action == "free_requested" and address in self.live:
             self.live.pop(address).freed = at
+            self._remove_limit(address)
         elif action == "segment_alloc":
             insort(self._limits, address + size)
-        elif action in ("free_completed", "segment_free"):
-            limit = address + size * (action == "segment_free")
-            if self._limits[(index := bisect_left(self._limits, limit)) : index + 1] == [limit]:
-                del self._limits[index]
+        elif action == "segment_free":
+            self._remove_limit(address + size)
         return None
+
+    def _remove_limit(self, limit: int) -> None:
+        if self._limits[(index := bisect_left(self._limits, limit)) : index + 1] == [limit]:
+            del self._limits[index]
 
     def _given(self, address: int, asked: int) -> int:
         size = -(-asked // _ROUNDING) * _ROUNDING

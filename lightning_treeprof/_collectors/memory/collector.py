@@ -13,7 +13,7 @@ from ..._render.lines import plain
 from ..._render.memory import failure_lines
 from ..._torch_private import memory as private
 from ..base import Collector, Context, Draft, Need
-from . import allocator
+from .allocator import AllocatorRecording
 from .blocks import Block, Holdings, alive
 from .failures import Failures, watch_allocator
 from .peak import Peak
@@ -59,7 +59,8 @@ class MemoryCollector(Collector):
         if len(devices) == 1 and devices[0].type == "cuda" and torch.cuda.is_available():
             self._gpu = torch.cuda.current_device() if devices[0].index is None else devices[0].index
             self._device_bytes = torch.cuda.get_device_properties(self._gpu).total_memory
-            watch_allocator()
+            if private.can_record():
+                watch_allocator()
         self._devices = devices
 
     def wants_first_step(self) -> bool:
@@ -69,8 +70,11 @@ class MemoryCollector(Collector):
     def poll(self, step: Step) -> None:
         if not self._readings.series():
             self._locate()
+        if self._failures.found:  # The job has survived it.
+            self._failures.forget()
         usage = gpu_usage(self._gpu)
-        self._readings.add(reading := MemoryReading(step.index, usage.allocated, resident_bytes()))
+        reading = MemoryReading(step.index, usage.allocated, resident_bytes(), usage.requested)
+        self._readings.add(reading)
         if self._peak is not None:
             self._peak.compare(reading, usage.peak)
 
@@ -100,8 +104,8 @@ class MemoryCollector(Collector):
     def _new_recording(self, step: Step) -> Recording:
         self._note = None
         if self._gpu is not None and private.can_record():
-            if not allocator.is_in_use(self._gpu):
-                return allocator.AllocatorRecording(self.context, self._state, step, self._gpu)
+            if not private.is_recording():
+                return AllocatorRecording(self.context, self._state, step, self._gpu)
             self._note = _USERS_HISTORY
         return TensorRecording(self.context, self._state, step, self._devices)
 
@@ -117,9 +121,10 @@ class MemoryCollector(Collector):
 
     def _take_in(self, recording: Recording, blocks: list[Block]) -> None:
         step, epoch = recording.step, self.context.log.epoch
-        if error := self._failures.new_error():
+        if error := self._failures.new_error(on_gpu=self._gpu is not None):
             held = Holdings.of(alive(blocks, recording.failed_at()))
-            self._announce(self._failures.add_followed(error, step, recording.summary(held, epoch)))
+            memory = recording.summary(held, epoch)
+            self._announce(self._failures.add_followed(error, step, recording.raised_in, memory))
         if step.counted and self._is_typical(step):
             self._peak = Peak(recording, blocks, epoch, self._peak)
 
@@ -142,7 +147,7 @@ class MemoryCollector(Collector):
 
     def flush(self, *, wait: bool) -> None:
         with self.context.log.faults.guard("explaining the lack of memory"):
-            if error := self._failures.new_error():
+            if error := self._failures.new_error(on_gpu=self._gpu is not None):
                 self._locate()
                 self._state.search_for_optimizers()
                 peak, series = self._peak, self._readings.series()
@@ -170,4 +175,4 @@ class MemoryCollector(Collector):
 
     def new_epoch(self) -> None:
         self._readings.new_epoch()
-        self._failures.new_epoch()
+        self._failures.forget()

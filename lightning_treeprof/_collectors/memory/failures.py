@@ -25,7 +25,8 @@ from .readings import Usage, gpu_usage
 from .state import Census
 
 # CUDA itself, cuBLAS and the CPU's allocator fail with a plain RuntimeError.
-_MESSAGES = ("CUDA error: out of memory", "STATUS_ALLOC_FAILED", "DefaultCPUAllocator: ")
+_HOST_MESSAGE = "DefaultCPUAllocator: "
+_MESSAGES = ("CUDA error: out of memory", "STATUS_ALLOC_FAILED", _HOST_MESSAGE)
 _CALLS = ("_wrapped_call_impl", "_call_impl", "forward")
 
 # The stack that made each autograd node of a step, by the node's name and its distance from the start of its
@@ -82,10 +83,10 @@ class Failures:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._refusal: _Refusal | None = None
-        self.new_epoch()
+        self.forget()
         hold(context.undo, Entry(_watched, context.log, self))
 
-    def new_epoch(self) -> None:
+    def forget(self) -> None:
         self.found: OutOfMemory | None = None
         # A run can start in the handler of an earlier one's error. Holding that would hold its tensors.
         self._known = {(id(error), str(error)) for error in errors_now()}
@@ -98,12 +99,16 @@ class Failures:
             step = self._context.step()
             self._refusal = _Refusal(log.steps, step, log.top, place, requested, gpu_usage(device))
 
-    def new_error(self) -> BaseException | None:
+    def new_error(self, *, on_gpu: bool) -> BaseException | None:
+        """The figures of a job on a GPU cannot explain a lack of the host's memory."""
         errors = (error for error in errors_now() if (id(error), str(error)) not in self._known)
+        errors = (error for error in errors if not (on_gpu and _HOST_MESSAGE in str(error)))
         return next(errors, None) if self.found is None else None
 
-    def add_followed(self, error: BaseException, step: Step, held: Memory) -> OutOfMemory:
-        self.found = replace(self._describe(error, {}, held), phase=step.loop, step=step.index)
+    def add_followed(
+        self, error: BaseException, step: Step, frame: Frame | None, held: Memory
+    ) -> OutOfMemory:
+        self.found = replace(self._describe(error, frame, {}, held), phase=step.loop, step=step.index)
         return self.found
 
     def add_unfollowed(
@@ -111,14 +116,14 @@ class Failures:
     ) -> OutOfMemory:
         """State is counted. The rest of the allocator's bytes are activations, if the step added them."""
         refusal = self._refusal_behind(error)
-        allocated = (refusal.usage if refusal else gpu_usage(gpu)).allocated
+        allocated = (refusal.usage if refusal and gpu is not None else gpu_usage(gpu)).allocated
         holdings = Holdings.of(
             Block(storage.nbytes(), shares=list(shares.values()))
             for storage, shares in census.items()
             if gpu is None or storage.device == torch.device("cuda", gpu)
         )
         held = holdings.summary(self._context.log.epoch, None, from_allocator=allocated is not None)
-        found = self._describe(error, places, held)
+        found = self._describe(error, None, places, held)
         if allocated is None:
             held = replace(held, activations=None)
         else:
@@ -133,10 +138,17 @@ class Failures:
         is_recent = refusal is not None and self._context.log.steps - refusal.steps <= 1
         return refusal if is_recent and isinstance(error, torch.OutOfMemoryError) else None
 
-    def _describe(self, error: BaseException, places: Places, held: Memory) -> OutOfMemory:
+    def _describe(
+        self, error: BaseException, frame: Frame | None, places: Places, held: Memory
+    ) -> OutOfMemory:
         refusal = self._refusal_behind(error)
-        module, direction = self._running_module(error, refusal, places)
-        row = refusal.frame.node.unsampled if refusal else None
+        frame = refusal.frame if refusal else frame
+        row = frame.node.unsampled if frame else None
+        if frame and (node := frame.node).scope:
+            module: Label | None = node.scope
+            direction = "recompute" if node.recomputing else node.direction
+        else:
+            module, direction = self._unseen_module(error, refusal, places)
         return OutOfMemory(
             phase=refusal.step.loop if refusal and refusal.step else self._context.current_phase(),
             step=refusal.step.index if refusal and refusal.step else None,
@@ -150,12 +162,10 @@ class Failures:
             reserved_bytes=refusal.usage.reserved if refusal else None,
         )
 
-    def _running_module(
+    def _unseen_module(
         self, error: BaseException, refusal: _Refusal | None, places: Places
     ) -> tuple[Label | None, str | None]:
-        """The innermost module and its direction, as far as they can be told."""
-        if refusal and (row := refusal.frame.node).scope:
-            return row.scope, "recompute" if row.recomputing else row.direction
+        """The innermost module and its direction, as far as they can be told on a step that sees none."""
         catalog, found, in_backward = catalogs[self._context.log], None, False
         catalog.allow_rescan()
         for frame, _ in traceback.walk_tb(error.__traceback__):

@@ -11,6 +11,7 @@ from .memory.collector import MemoryCollector
 from .modules import ModuleCollector
 from .nvtx import NvtxCollector
 from .ops.collector import OpsCollector
+from .optimizers import OptimizerCollector
 from .work.collector import WorkCollector
 from .workers.collector import WorkerCollector
 
@@ -27,4 +28,5 @@ COLLECTORS: tuple[type[Collector], ...] = (
     NvtxCollector,
     GpuCollector,
     WorkCollector,
+    OptimizerCollector,
 )

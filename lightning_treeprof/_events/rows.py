@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from .._record.model import STEP_PHASES, Row, SlowStep, Tree
+from .._record.model import STEP_PHASES, Row, Segment, SlowStep, Tree
 from .call_tree import RECOMPUTE, Node
 from .stats import Stats, Timings, Variation, WeightedStats
 from .step import Mode
@@ -116,12 +116,13 @@ class SampledTree:
     columns: dict[str, list[int | None]] = field(default_factory=dict)
     gpu_steps: int = 0
     sync_idle_ns: int = 0
+    timeline: tuple[Segment, ...] = ()
 
     def freeze(self, epoch: int) -> Tree:
         return Tree(
             self.phase, "sampled", self.steps, tuple(self.rows), epoch,
             host_steps=self.host_steps, gpu_steps=self.gpu_steps, sync_idle_ns=self.sync_idle_ns,
-            columns={name: tuple(values) for name, values in self.columns.items()},
+            columns={name: tuple(values) for name, values in self.columns.items()}, timeline=self.timeline,
         )  # fmt: skip
 
 

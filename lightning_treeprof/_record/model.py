@@ -82,6 +82,18 @@ class Row(_Array, frozen=True):
     class_source: str | None = None  # of a library's module, whose `source` is the line that calls it
 
 
+class Segment(_Array, frozen=True):
+    """A stretch of a held step: its host time, the GPU work that it queued, and any wait that ended it."""
+
+    row: Int  # that had most of it, or that waited; counted without `function` rows
+    host_ns: Int
+    gpu_ns: Int
+    syncs: Int = 0
+    # What waited first, and the user's line.
+    call: str | None = None
+    source: str | None = None
+
+
 class Tree(Struct, frozen=True, dict=True, omit_defaults=True):
     phase: str
     tree: str
@@ -96,6 +108,7 @@ class Tree(Struct, frozen=True, dict=True, omit_defaults=True):
     percentiles: dict[str, Int] = {}
     # What collectors measured, a value for each row. A name says how to read it: see `is_additive`.
     columns: dict[str, Many[Int | None]] = {}
+    timeline: Many[Segment] = ()  # of the latest held step
 
     def __hash__(self) -> int:
         return hash((self.phase, self.tree, self.epoch, self.total_ns))
@@ -315,6 +328,17 @@ class Work(Struct, frozen=True, omit_defaults=True):
     recomputed_flops: Float = 0.0
     tokens: Float | None = None
     holds: bool = True  # False if it is of one step that does not stand for the rest, or of part of one.
+    device_flops_per_s: dict[str, Float] = {}  # of every type that the device has, used or not
+
+
+class OptimizerGroup(_Array, frozen=True):
+    """The parameters that one optimizer steps in one way."""
+
+    name: str
+    implementation: str  # torch's "fused", "foreach" or "loop", or else its "own"
+    can_fuse: bool
+    tensors: Int
+    bytes: Int
 
 
 class Holder(_Array, frozen=True):
@@ -341,6 +365,8 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     holders: Many[Holder] = ()
     # What the step allocated that no later step was seen to free.
     retained: Many[Holder] = ()
+    recomputed: Int | None = None  # Activations that checkpointing makes again, and so need not keep.
+    host_free: Int | None = None  # what the process could still take; read only if there are any
 
     @property
     def parts(self) -> dict[str, int | None]:
@@ -441,6 +467,7 @@ class Record(Head, frozen=True, dict=True, omit_defaults=True):
     cpu: CpuUse | None = None
     debugging: Debugging | None = None
     work: Work | None = None
+    optimizers: Many[OptimizerGroup] = ()
     notes: Many[str] = ()
     view: View = View()
     latest: Tree | None = None

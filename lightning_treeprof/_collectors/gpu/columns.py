@@ -1,12 +1,15 @@
 """Sums held steps' readings, and turns them into the GPU's columns of a sampled tree."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..._events.call_tree import Node
 from ..._events.rows import SampledTree
 from ..._events.stats import Stats, WeightedStats
+from .idle import Stretch
 from .reading import Reading
+from .timeline import timeline_of
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Readings:
     idle_ns: Counter[Node] = field(default_factory=Counter)
     syncs: Counter[Node] = field(default_factory=Counter)
     sync_idle_ns: int = 0
+    latest: Sequence[Stretch] = ()
 
     def plus(self, reading: Reading) -> "Readings":
         stats = self.stats.copy()
@@ -26,6 +30,7 @@ class Readings:
             self.idle_ns + Counter(reading.idle_ns),
             self.syncs + reading.syncs,
             self.sync_idle_ns + reading.sync_idle_ns,
+            reading.stretches,
         )
 
 
@@ -50,3 +55,5 @@ def add_columns(tree: SampledTree, parts: list[tuple[Readings, int]]) -> None:
     tree.columns.update(zip(names, map(list, zip(*table, strict=True)), strict=True))
     tree.gpu_steps = gpu.steps
     tree.sync_idle_ns = round(sum(readings.sync_idle_ns * scale for readings, scale in scales))
+    # Under accumulation, the step that steps the optimizer has every row.
+    tree.timeline = timeline_of(max((readings.latest for readings, _ in parts), key=len), tree.nodes)

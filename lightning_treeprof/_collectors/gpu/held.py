@@ -19,6 +19,7 @@ from ..._faults import is_from_signal
 from ..._torch_private import never_compiled
 from .estimates import MAX_INTERVALS, GpuClock
 from .reading import Interval, Reading
+from .sync_sites import running_frame, site_of
 
 _UNKNOWN_NS = 3_000_000  # the host time assumed for an interval that was never seen
 _SAFETY = 1.3
@@ -54,7 +55,7 @@ class HeldStep(Observer):
         self._work_before: list[float] = []
         self._work_ns = 0.0
         self._watcher: int | None = None
-        self._last_tick = self._ticks = 0
+        self._last_tick = self._ticks = self._last_instruction = 0
         self._reading = Reading()
         self._device.bind()
 
@@ -157,7 +158,7 @@ class HeldStep(Observer):
         return end
 
     @never_compiled
-    def _tick(self, _: FrameType, event: str, callee: Any) -> None:
+    def _tick(self, frame: FrameType, event: str, callee: Any) -> None:
         """Runs at each call and return in a watched interval, to hold again just after a synchronization.
 
         Without it, all the host time from an `.item()` to the end of its row would read as GPU time.
@@ -170,7 +171,10 @@ class HeldStep(Observer):
         now = self._clock()
         try:
             if now > self._busy_until - _MARGIN_NS and self._device.on_timed_queue():
-                self._renew(interval, now, in_torch=event != "c_return" or _is_torchs(callee))
+                builtin = callee if event == "c_return" else None
+                self._renew(interval, now, running_frame(frame, event, "call"), builtin)
+            if running := running_frame(frame, event, "return"):
+                self._last_instruction = running.f_lasti
         except Exception as error:
             if is_from_signal(error):
                 raise
@@ -179,13 +183,14 @@ class HeldStep(Observer):
             sys.setprofile(None)
         self._last_tick = self._clock()
 
-    def _renew(self, interval: Interval, now: int, *, in_torch: bool) -> None:
+    def _renew(self, interval: Interval, now: int, frame: FrameType | None, builtin: object) -> None:
         if not self._device.reached(interval.start):
             return
         drained = now - self._last_tick > _BLOCKED_NS and self._device.is_idle()
         end = self._stamp()
         interval.parts += ((interval.start, end),)
-        if drained and in_torch:
+        if drained and (builtin is None or _is_torchs(builtin)):
+            interval.sites += (site_of(frame, self._last_instruction, builtin),)
             interval.segments += (interval.host_ns + self._last_tick - interval.since,)
             interval.host_ns = 0
         else:

@@ -10,7 +10,8 @@ from ..._events.call_tree import Node
 from ..._events.stats import Timings, timing_of
 from ..._progress import progress
 from .estimates import Estimate, GpuClock
-from .idle import Segment, explain_idle
+from .idle import Stretch, explain_idle
+from .sync_sites import Site
 
 _NEGLIGIBLE_NS = 30_000
 _NO_KERNEL_NS = 700  # no kernel runs in less
@@ -29,6 +30,7 @@ class Interval(Struct):
     parts: tuple[tuple[Any, Any], ...] = ()
     # Host time of each finished segment; all but the interval's last ended in a synchronization.
     segments: tuple[int, ...] = ()
+    sites: tuple[Site | None, ...] = ()  # of those synchronizations
     starved: bool = False
     elsewhere: bool = False
 
@@ -43,11 +45,11 @@ class Reading:
         self.syncs: Counter[Node] = Counter()
         self.idle_ns: dict[Node, int] = {}
         self.sync_idle_ns = 0
-        self._segments: list[Segment] = []
+        self.stretches: list[Stretch] = []
 
     def add(self, intervals: Sequence[Interval], gpu: GpuClock) -> None:
         elapsed, calibration, timings = gpu.device.elapsed_ns, gpu.calibration, self.timings
-        self._segments = segments = []
+        self.stretches = stretches = []
         for interval in progress(intervals, "reading GPU events"):
             node, estimate = interval.node, interval.estimate
             queue_ns = 0.0
@@ -66,13 +68,13 @@ class Reading:
             timing = timings.get(node) or timing_of(timings, node)
             if known_ns:
                 timing.self_ns += round(calibration.kernel_ns(known_ns, estimate.allocations or 1))
-            for host_ns in interval.segments[:-1]:
+            for host_ns, site in zip(interval.segments, interval.sites, strict=False):
                 self.syncs[node] += 1
-                segments.append((node, host_ns, known_ns, True))
+                stretches.append(Stretch(node, host_ns, known_ns, True, site))
                 known_ns = 0
-            segments.append((node, interval.segments[-1], known_ns, False))
+            stretches.append(Stretch(node, interval.segments[-1], known_ns))
 
     def finish(self) -> None:
         for node in self.unmeasured:
             self.timings[node].self_ns = 0
-        self.idle_ns, self.sync_idle_ns = explain_idle(self._segments)
+        self.idle_ns, self.sync_idle_ns = explain_idle(self.stretches)

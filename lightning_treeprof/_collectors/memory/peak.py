@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from ..._events.rows import SampledTree
 from ..._record.model import Memory, MemoryReading
 from .blocks import BEFORE, Block, Holdings, alive, name_of, peak_of
+from .recomputed import host_free_bytes, recomputed_bytes
 from .recording import Recording
 from .state import ACTIVATIONS
 
@@ -20,10 +21,13 @@ class Peak:
     def __init__(self, recording: Recording, blocks: list[Block], epoch: int, last: "Peak | None") -> None:
         when, frame = peak_of(blocks)
         self._holdings = Holdings.of(alive(blocks, when))
+        recomputed = recomputed_bytes(blocks)
         self.memory: Memory = replace(
             recording.summary(self._holdings, epoch),
             row=name_of(frame.node) if frame else None,
             retained=last.memory.retained if last else (),
+            recomputed=recomputed,
+            host_free=host_free_bytes() if recomputed else None,
         )
         self.stepped = recording.step.stepped
         self.optimizer_entries = recording.optimizer_entries

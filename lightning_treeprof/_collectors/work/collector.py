@@ -114,6 +114,7 @@ class WorkCollector(Collector):
             recomputed,
             tokens or None,
             is_whole,
+            dict(self._peaks.by_type),
         )
 
     def _is_rated(self, count: Count) -> bool:

@@ -1,0 +1,118 @@
+"""The host waits for the GPU: to read a value, or to copy a batch from memory that is not pinned."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ...._figures import number, plural
+from ...metrics import Metrics
+from ...replay import Piece, Replay, delays, replay_of
+from ..diagnosis import Diagnosis, Place
+from ..gains import gain_of
+
+_COPIES = ("to()", "cuda()")
+# A copy that takes less is slow only because it waits.
+_LEAST_COPY_MS = 0.2
+# Of a copy's time on the GPU, the share that is left once its source is pinned.
+_PINNED_SHARE = 0.25
+# These say only that a library waited somewhere below the user's line.
+_RUNS_THE_LOOP = ("fit()", "validate()", "test()", "predict()", "train()", "evaluate()")
+_SYMPTOMS = ("callback", "logger", "python_code", "slow_module")
+_MOST_SITES = 4
+
+
+def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
+    record = metrics.record
+    if (replay := replay_of(record, record.phase)) is None or not replay.has_syncs:
+        return
+    is_pinned = any(loader.pin_memory for loader in record.loaders if loader.phase == record.phase)
+    syncs = [piece for piece in replay.pieces if piece.syncs and not _is_anothers(piece)]
+    copies = [piece for piece in syncs if not is_pinned and _copies_a_batch(piece)]
+    if copies:
+        yield _pageable_copy(metrics, replay, copies)
+    if reads := [piece for piece in syncs if piece not in copies]:
+        yield _gpu_sync(metrics, replay, reads)
+
+
+def _is_anothers(piece: Piece) -> bool:
+    """Waiting for other ranks and emptying the cache are causes of their own."""
+    return piece.row.kind in ("comm", "sync", "profiler") or piece.call == "empty_cache()"
+
+
+def _copies_a_batch(piece: Piece) -> bool:
+    is_outside_model = piece.call in _COPIES and piece.row.direction is None
+    return piece.row.kind == "transfer" or (is_outside_model and piece.gpu_ms >= _LEAST_COPY_MS)
+
+
+def _saved_ns(replay: Replay, syncs: list[Piece]) -> float:
+    removed = set(map(id, syncs))
+    return replay.saved_ns(lambda piece: piece._replace(syncs=0) if id(piece) in removed else piece)
+
+
+def _gpu_sync(metrics: Metrics, replay: Replay, syncs: list[Piece]) -> Diagnosis:
+    waits = {id(p): delay.wait_ms for p, delay in zip(replay.pieces, delays(replay.pieces), strict=True)}
+    sites: dict[object, list[Piece]] = defaultdict(list)
+    for piece in syncs:
+        sites[piece.source, piece.owner].append(piece)
+    longest = sorted(sites.values(), key=lambda site: -sum(waits[id(piece)] for piece in site))
+    site = max(longest[:_MOST_SITES], key=lambda site: _saved_ns(replay, site))
+    first, wait_ms = site[0], sum(waits[id(piece)] for piece in site)
+    is_users = first.source is not None and first.call not in _RUNS_THE_LOOP
+    name = first.call if is_users and first.call not in (None, "forward()") else first.row.name[-36:]
+    others = f", at {plural(len(sites), 'place')}" if len(sites) > 1 else ""
+    ns = _saved_ns(replay, syncs)
+    return Diagnosis(
+        "gpu_sync",
+        f"The GPU idles after the host waits for it in {name}",
+        f"The host stops {plural(sum(piece.syncs for piece in syncs), 'time')} a step{others}, which leaves "
+        f"the GPU idle for {number(replay.steps.ms(ns))} ms.",
+        _fix(first, is_users),
+        Place(metrics.record.phase, "steps", first.owner),
+        gain_of(metrics.record, ns),
+        first.source if is_users else None,
+        _SYMPTOMS if 2 * wait_ms > replay.usual_ms.get(first.owner, 0.0) and len(first.owner) > 1 else (),
+    )
+
+
+def _fix(piece: Piece, is_users: bool) -> str:
+    if piece.call in _COPIES:
+        return "Pass non_blocking=True, or keep the tensor on the GPU."
+    if piece.call in ("indexing", "nonzero()", "masked_select()", "unique()"):
+        return "Keep shapes fixed: multiply by the mask, or use torch.where."
+    if piece.call in ("tensor()", "as_tensor()"):
+        return "Make the tensor once, outside the step."
+    if piece.call in ("log()", "log_dict()"):
+        return "Log tensors that are on the GPU, not Python numbers."
+    if piece.call == "synchronize()":
+        return "Remove the call."
+    if not is_users and any("ProgressBar" in name for name in piece.path):
+        return "Raise the bar's refresh_rate, or log without prog_bar=True."
+    if piece.row.kind == "optimizer":
+        return "If a gradient scaler is the reader, try fused=True or bfloat16."
+    return "Keep the value on the GPU, and read it every few dozen steps."
+
+
+def _pageable_copy(metrics: Metrics, replay: Replay, copies: list[Piece]) -> Diagnosis:
+    record, changed = metrics.record, set(map(id, copies))
+    loader = next((loader for loader in record.loaders if loader.phase == record.phase), None)
+    # Without workers there is no thread to pin in, so the host still copies each batch once.
+    pins_itself = loader is None or not loader.workers
+
+    def pinned(piece: Piece) -> Piece:
+        if id(piece) not in changed:
+            return piece
+        host_ms = piece.host_ms + pins_itself * piece.gpu_ms
+        return piece._replace(syncs=0, gpu_ms=_PINNED_SHARE * piece.gpu_ms, host_ms=host_ms)
+
+    first = max(copies, key=lambda piece: piece.gpu_ms)
+    is_users = first.call in _COPIES
+    return Diagnosis(
+        "pageable_copy",
+        "Batches reach the GPU from memory that is not pinned",
+        f"Copying takes {number(sum(piece.gpu_ms for piece in copies))} ms a step, and the host must wait "
+        "for the GPU to do it.",
+        f"Try pin_memory=True in the DataLoader{', and copy with non_blocking=True' * is_users}.",
+        Place(record.phase, "steps", first.owner),
+        gain_of(record, replay.saved_ns(pinned)),
+        (loader and loader.source) or (first.source if is_users else None),
+        ("python_code",) if len(first.owner) > 1 else (),
+    )

@@ -1,0 +1,67 @@
+"""The user's line at which the host waited for the GPU."""
+
+import dis
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from ..functions.stacks import OURS, is_users, outwards
+
+# Reading a tensor in these ways is no call that a profile function hears of.
+_CONVERSIONS = ("float", "int", "bool")
+_OPERATIONS = {"POP_JUMP": "a tensor as a condition", "FORMAT_": "formatting a tensor", "SUBSCR": "indexing"}
+
+
+class Site(NamedTuple):
+    """The wait was after one instruction of this code, and no later than another."""
+
+    code: CodeType
+    after: int
+    until: int
+    callee: str | None
+
+
+def running_frame(frame: FrameType, event: str, boundary: str) -> FrameType | None:
+    """At a profile event. The `boundary` is "call" for what ran before it, and "return" for what follows."""
+    return frame.f_back if event == boundary else frame
+
+
+def site_of(frame: FrameType | None, since: int, builtin: object) -> Site | None:
+    """`frame` has been running since that instruction. It may have waited in a `builtin`."""
+    callee = getattr(builtin, "__name__", None)
+    for outer in outwards(frame):
+        code = outer.f_code
+        if is_users(code.co_filename):
+            is_call = callee is not None or outer is not frame
+            return Site(code, outer.f_lasti if is_call else since, outer.f_lasti, callee and f"{callee}()")
+        if not (code.co_name.startswith(("_", "<")) or code.co_filename.startswith(OURS)):
+            callee = code.co_name
+    return None
+
+
+@lru_cache(maxsize=256)
+def name_site(site: Site | None) -> tuple[str | None, str | None]:
+    """What waited, and its source."""
+    if site is None:
+        return None, None
+    name, offset = (site.callee, site.until) if site.callee else _first_read(site)
+    line = next((line for start, end, line in site.code.co_lines() if start <= offset < end), None)
+    return name, f"{site.code.co_filename}:{line or site.code.co_firstlineno}"
+
+
+def _first_read(site: Site) -> tuple[str | None, int]:
+    """The likeliest instruction. Indexing is mostly harmless, so it comes last."""
+    steps = list(dis.get_instructions(site.code))
+    ran = [step for step in steps if site.after < step.offset <= site.until]
+    if site.until < site.after:  # A loop went round.
+        ran = [step for step in steps if step.offset > site.after]
+    # A conversion's name is loaded before its argument is computed, which may take calls.
+    line = next((start for start, end, _ in site.code.co_lines() if start <= site.after < end), site.after)
+    for step in [*(step for step in steps if line <= step.offset <= site.after), *ran]:
+        if step.opname == "LOAD_GLOBAL" and step.argval in _CONVERSIONS:
+            return f"{step.argval}()", step.offset
+    for part, name in _OPERATIONS.items():
+        for step in ran:
+            if part in step.opname and "NONE" not in step.opname:
+                return name, step.offset
+    return None, site.until

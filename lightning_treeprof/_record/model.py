@@ -285,9 +285,9 @@ class Debugging(Struct, frozen=True, omit_defaults=True):
 
     launch_blocking: bool = False
     anomaly_mode: bool = False
-    # In a mean training step under anomaly mode: the time to note a stack for each autograd node, and the
-    # nodes whose gradients were checked for NaN.
-    stacks_ns: Int | None = None
+    # Of a training step under anomaly mode: the share that it took to note a stack for each autograd node,
+    # and the nodes whose gradients were checked for NaN.
+    stacks_share: Float | None = None
     checked_nodes: Int | None = None
 
 

@@ -129,7 +129,7 @@ def compare_samples(module: Classifier, logits: Tensor, targets: Tensor) -> None
 
 
 def running_accuracy(module: Classifier, logits: Tensor, targets: Tensor) -> float:
-    module.kept += zip(logits.argmax(-1).tolist() * 6, targets.tolist() * 6, strict=True)
+    module.kept += zip(logits.argmax(-1).tolist() * 25, targets.tolist() * 25, strict=True)
     return sum(guess == truth for guess, truth in module.kept) / len(module.kept)
 
 

@@ -27,5 +27,11 @@ def remarks_of(record: Record) -> Remarks:
         record.slow_steps[:3],
         pauses if longest_ns >= 10e6 or pauses.ns > 0.01 * record.wall_ns else None,
         sum(row.self_ns for row in rows if row.kind == "compile"),
-        [c for c in record.compilations if c.again or (c.phase == "train" and c.step)][:5],
+        list(filter(_is_late, record.compilations))[:5],
     )
+
+
+def _is_late(compilation: Compilation) -> bool:
+    """Compiling is expected in warm-up. Older records add its first compilations to its later ones."""
+    is_in_training = compilation.phase == "train" and compilation.step > 0
+    return compilation.steps == 1 and compilation.phase != "warmup" and (compilation.again or is_in_training)

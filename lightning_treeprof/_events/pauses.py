@@ -9,9 +9,10 @@ from threading import get_ident
 
 from .. import _torch_private as torch_private
 from .._patches import Entry, Function, Listed, Patch, Wrapped
+from .._torch_private import dynamo
 from . import shortcuts
-from .labels import COMPILE, GC, RECOMPILE, Label
-from .reducer import Pause
+from .labels import COMPILE, GC, Label
+from .reducer import Pause, Recompile
 
 # Between two reductions. The time of older pauses stays with the rows that they interrupted.
 _MAX_STAMPS = 40_000
@@ -26,7 +27,9 @@ class Pauses:
         self.compilations = 0
         self._clock = clock
         self._stamps: deque[tuple[int, int, Label, bool]] = deque(maxlen=_MAX_STAMPS)
-        self._compiling: dict[int, tuple[int, int, Label, bool]] = {}
+        # By thread, and then each with its thread.
+        self._compiling: dict[int, tuple[int, Recompile | None]] = {}
+        self._compiled: deque[tuple[int, Pause]] = deque(maxlen=_MAX_STAMPS)
 
     def patches(self) -> list[Patch]:
         return [Listed(gc.callbacks, self._collection_callback()), Entry(_listening, self, None), *_dynamo()]
@@ -46,19 +49,23 @@ class Pauses:
 
     def compile_starts(self, arguments: object = None) -> None:
         shortcuts.end()
-        label = RECOMPILE if torch_private.is_recompilation(arguments) else COMPILE
-        self._compiling[get_ident()] = self._clock(), get_ident(), label, True
+        recompile = None
+        if dynamo.is_recompilation(arguments):
+            reason, code = dynamo.failed_guard(arguments)
+            recompile = Recompile(reason, code and f"{code.co_filename}:{code.co_firstlineno}")
+        self._compiling[get_ident()] = self._clock(), recompile
 
     def compile_ends(self, _: object = None) -> None:
-        if start := self._compiling.pop(get_ident(), None):
-            self._stamps.extend([start, (self._clock(), get_ident(), start[2], False)])
+        if started := self._compiling.pop(get_ident(), None):
+            start, recompile = started
+            self._compiled.append((get_ident(), Pause(start, self._clock(), COMPILE, recompile)))
             self.compilations += 1
 
     def is_compiling(self) -> bool:
         return get_ident() in self._compiling
 
     def finished(self) -> list[Pause]:
-        pauses, starts = [], {}
+        pauses, starts = [pause for thread, pause in self._compiled.copy() if thread in self.threads], {}
         for now, thread, label, is_start in list(self._stamps):
             if is_start:
                 starts[label] = now
@@ -80,6 +87,8 @@ class Pauses:
     def forget_before(self, now: int) -> None:
         while self._stamps and self._stamps[0][0] < now:
             self._stamps.popleft()
+        while self._compiled and self._compiled[0][1].start < now:
+            self._compiled.popleft()
 
 
 @cache

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from .._record.model import Compilation
 from .call_tree import CallTree, Frame
-from .labels import COMPILE, PROFILER, RECOMPILE, Label
+from .labels import PROFILER, Label
 from .stats import NEVER, Timing, Timings, merge, timing_of
 from .step import Step
 from .totals import Totals
@@ -28,12 +28,20 @@ class Suspension(NamedTuple):
     resumes: bool
 
 
+class Recompile(NamedTuple):
+    """Dynamo's reason, and the function that it compiles again. A backward graph has neither."""
+
+    reason: str | None = None
+    source: str | None = None
+
+
 class Pause(NamedTuple):
     """A garbage collection or compilation. It belongs to no call that is open at the time."""
 
     start: int
     end: int
     label: Label
+    recompile: Recompile | None = None
 
 
 class Reducer:
@@ -52,7 +60,8 @@ class Reducer:
         self._starts: list[int] = []
         self._excluded_ns = 0
         self._suspended: dict[object, list[int]] = {}
-        self._compiled: Label | None = None
+        # The unfinished step's compilations, with their lengths.
+        self._compiled: tuple[tuple[int, Recompile | None], ...] = ()
 
     def copy(self) -> "Reducer":
         twin = copy.copy(self)
@@ -134,15 +143,15 @@ class Reducer:
         """Give the pauses that are over their rows, and return their length. They can nest."""
         total = 0
         while ahead and ahead[-1].end <= now:
-            start, end, label = ahead.pop()
+            start, end, label, recompile = ahead.pop()
             if (ns := end - max(start, since)) > 0:
                 since, total = end, total + ns
                 timing = timing_of(timings, self._tree.child(self._tree.root, label))
                 timing.self_ns += ns
                 timing.calls += 1
                 timing.min_ns, timing.max_ns = min(timing.min_ns, ns), max(timing.max_ns, ns)
-                if label.kind == "compile" and self._compiled is not RECOMPILE:
-                    self._compiled = label
+                if label.kind == "compile":
+                    self._compiled += ((ns, recompile),)
         return total
 
     def _end(self, step: Any, timings: Timings) -> None:
@@ -151,8 +160,15 @@ class Reducer:
             self.totals.add_between(timings)
         else:
             self.totals.add_step(step, timings)
-            if self._compiled is not None:
-                ns = timings[self._tree.child(self._tree.root, COMPILE)].self_ns
-                again = self._compiled is RECOMPILE
-                self.totals.add_compilation(Compilation(step.phase, step.index, ns, again))
-        self._compiled = None
+            if self._compiled:
+                self._add_compilations(step)
+        self._compiled = ()
+
+    def _add_compilations(self, step: Step) -> None:
+        """One step can both compile a function for the first time, and compile one again."""
+        if first := [ns for ns, recompile in self._compiled if recompile is None]:
+            self.totals.add_compilation(Compilation(step.phase, step.index, sum(first), again=False))
+        if again := [(ns, recompile) for ns, recompile in self._compiled if recompile is not None]:
+            reason, source = next((known for _, known in again if known.reason), Recompile())
+            ns = sum(ns for ns, _ in again)
+            self.totals.add_compilation(Compilation(step.phase, step.index, ns, True, reason, source))

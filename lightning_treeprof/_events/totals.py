@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from .._record.model import Compilation
 from .labels import PROFILER
 from .stats import Histogram, Stats, Timings, merge
@@ -82,7 +84,15 @@ class Totals:
         (self.phases.get(name) or self.phases.setdefault(name, Phase())).add(step, timings)
 
     def add_compilation(self, compilation: Compilation) -> None:
-        self.compilations = (*self.compilations, compilation)[:_COMPILATIONS_KEPT]
+        """Past the cap, it joins the last one of its kind."""
+        kept, kind = list(self.compilations), (compilation.phase, compilation.again)
+        alike = [index for index, other in enumerate(kept) if (other.phase, other.again) == kind]
+        if alike and len(kept) >= _COMPILATIONS_KEPT:
+            last = kept[alike[-1]]
+            kept[alike[-1]] = replace(last, ns=last.ns + compilation.ns, steps=last.steps + 1)
+        else:
+            kept.append(compilation)
+        self.compilations = tuple(kept)
 
     def mean_step_ns(self, phase: str) -> float | None:
         found = self.phases.get(phase)

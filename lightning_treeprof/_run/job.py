@@ -8,6 +8,7 @@ from torch import nn
 
 from .._output.exchange import Ranks
 from .._output.publisher import Outputs
+from .._record.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,4 @@ class Job:
     current_phase: Callable[[], str] = lambda: "train"
     # Those that are known so far.
     optimizers: Callable[[], Sequence[torch.optim.Optimizer]] = tuple
+    settings: Callable[[], Settings] = Settings

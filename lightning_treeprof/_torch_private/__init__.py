@@ -56,12 +56,6 @@ def compile_announcers() -> list[tuple[Any, str]]:
     return [(handler, "run_start_callbacks"), (handler, "run_end_callbacks")]
 
 
-def is_recompilation(arguments: object) -> bool:
-    """Whether a compile callback's id, `frame/attempt`, is of a frame that was compiled before."""
-    is_dynamo = _find(arguments, "callback_trigger.name") == "DYNAMO"
-    return is_dynamo and not str(_find(arguments, "compile_id", "/0")).endswith("/0")
-
-
 def is_compiled_function(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 

@@ -15,6 +15,7 @@ from ..._record.model import MAIN_PHASE
 from ..._run.job import Job
 from ..._run.ranks import find_ranks
 from .loops import current_phase
+from .settings import settings_of
 
 # Loggers whose folder is the run's own, and those that take any subfolder of theirs for an experiment.
 _FOLDER_PER_RUN = {"TensorBoardLogger", "CSVLogger"}
@@ -39,6 +40,7 @@ def describe_job(options: Options, trainer: Any, stage: str, log_dir: str | None
         ),
         current_phase=partial(current_phase, trainer),
         optimizers=lambda: trainer.optimizers,
+        settings=partial(settings_of, trainer),
     )
 
 

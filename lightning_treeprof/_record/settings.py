@@ -1,0 +1,23 @@
+"""How a job was set up, as far as a diagnosis needs it to suggest another setting."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+_Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+
+
+class Settings(Struct, frozen=True, omit_defaults=True):
+    """None stands for a setting that is off, or that the job does not have."""
+
+    # The ranks that run on this process's cores, itself among them.
+    ranks_on_cores: _Count | None = None
+    torch_threads: _Count | None = None
+    # A Trainer's. The validation interval is in batches, and is None where it is a time.
+    log_every_n_steps: _Count | None = None
+    val_check_interval: _Count | None = None
+    check_val_every_n_epoch: _Count | None = None
+    # Of the `ModelCheckpoint` that saves most often in each way.
+    checkpoint_every_n_train_steps: _Count | None = None
+    checkpoint_every_n_epochs: _Count | None = None
+    checkpoint_every_n_seconds: _Count | None = None

@@ -9,11 +9,14 @@ from typing import NamedTuple
 from .._record.model import RankCost, Record, Spread, Straggler
 from .analysis import analyse
 from .costs import CPU, CUDA, Cost
+from .functions import costliest_function
 from .metrics import PARTS
 
 MAX_SUMMARY_BYTES = 9_000
 _ROWS = 40
 _NAME_LENGTH = 120
+# The costliest rows have their source too, and a function that has this share of their time.
+_DETAILED_ROWS, _FUNCTION_SHARE, _SOURCE_LENGTH = 4, 0.5, 200
 # Rows in which a rank may be waiting for the others, in a collective that has no row of its own.
 _MAY_WAIT = ("root", "hook", "backward", "optimizer")
 _NEVER_BLAMED = ("comm", "sync", "profiler", "gc", "compile")
@@ -25,6 +28,8 @@ class Entry(NamedTuple):
     may_wait: bool
     ms: float
     noise_ms: float
+    function: str | None = None
+    source: str | None = None
 
 
 class Summary(NamedTuple):
@@ -33,14 +38,15 @@ class Summary(NamedTuple):
     # The costliest rows by clock, falling. A row that is not listed costs no more than the last.
     rows: dict[str, list[Entry]]
     cutoff_ms: dict[str, float]
+    gpu_ms: float | None = None
 
     def to_bytes(self) -> bytes:
         return json.dumps(self, separators=(",", ":"), ensure_ascii=False).encode("utf-8", "replace")
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Summary":
-        rank, parts, rows, cutoff = json.loads(data)
-        return cls(rank, parts, {clock: [Entry(*entry) for entry in rows[clock]] for clock in rows}, cutoff)
+        rank, parts, rows, *rest = json.loads(data)
+        return cls(rank, parts, {clock: [Entry(*entry) for entry in rows[clock]] for clock in rows}, *rest)
 
 
 def summarize(record: Record) -> Summary:
@@ -50,11 +56,16 @@ def summarize(record: Record) -> Summary:
         clock: [cost for cost in analysis.costs(clock).values() if cost.row.kind not in _NEVER_BLAMED]
         for clock in (CPU, CUDA)
     }
-    count = _ROWS
+    entries = {
+        clock: [_detailed(record, cost, clock) for cost in found[:_DETAILED_ROWS]]
+        + list(map(_entry, found[_DETAILED_ROWS:_ROWS]))
+        for clock, found in costs.items()
+    }
+    parts, count = {name: round(ms, 4) for name, ms in parts.items()}, _ROWS
     while True:
-        rows = {clock: list(map(_entry, found[:count])) for clock, found in costs.items() if found}
+        rows = {clock: found[:count] for clock, found in entries.items() if found}
         cutoff = {clock: round(found[count].ms, 3) for clock, found in costs.items() if len(found) > count}
-        summary = Summary(record.rank, {name: round(ms, 4) for name, ms in parts.items()}, rows, cutoff)
+        summary = Summary(record.rank, parts, rows, cutoff, analysis.gpu_ms)
         if len(summary.to_bytes()) <= MAX_SUMMARY_BYTES:
             return summary
         count //= 2
@@ -64,6 +75,16 @@ def _entry(cost: Cost) -> Entry:
     noise_ms = cost.bias_ms + (3 * cost.error_ms if cost.tree.tree == "steps" else 0)
     key, may_wait = zlib.crc32(ascii(cost.key).encode()), cost.row.kind in _MAY_WAIT
     return Entry(key, cost.name[-_NAME_LENGTH:], may_wait, round(cost.ms, 3), round(noise_ms, 3))
+
+
+def _detailed(record: Record, cost: Cost, clock: str) -> Entry:
+    function, source = None, cost.row.source
+    trees = (record.find(record.phase, "steps"), record.module_tree) if clock == CPU else ()
+    for tree in filter(None, trees):
+        found = costliest_function(tree, cost.tree.paths[cost.index])
+        if found and found[1] >= _FUNCTION_SHARE * cost.ms:
+            function, source = found[0].name[:_NAME_LENGTH], found[0].source
+    return _entry(cost)._replace(function=function, source=source and source[-_SOURCE_LENGTH:])
 
 
 def spread_of(summaries: Iterable[Summary], world_size: int) -> Spread:
@@ -98,8 +119,17 @@ def _straggler(summaries: list[Summary]) -> Straggler | None:
             score = excess_ms * (0.5 if entry.may_wait else 1)
             is_notable = excess_ms >= notable_ms and entry.ms >= 1.5 * others_ms
             if is_notable and score > best_score and not _waits_longest(owner, timed, excess_ms):
-                best, best_score = Straggler(owner.rank, entry.name, clock, entry.ms, others_ms), score
+                saved_ms = _saved_ms(owner, clock, entry.ms - others_ms)
+                figures = entry.ms, others_ms, saved_ms
+                best = Straggler(owner.rank, entry.name, clock, *figures, entry.function, entry.source)
+                best_score = score
     return best
+
+
+def _saved_ms(summary: Summary, clock: str, excess_ms: float) -> float:
+    """A slow rank's host delays the others only for as long as it leaves its own GPU idle."""
+    idle_ms = summary.parts["step"] - ((summary.gpu_ms or 0.0) if clock == CPU else 0.0)
+    return round(max(0.0, min(excess_ms, idle_ms)), 3)
 
 
 def _waits_longest(summary: Summary, everyone: list[Summary], excess_ms: float) -> bool:

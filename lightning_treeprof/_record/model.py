@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from .settings import Settings
+
 STEP_PHASES = ("train", "val", "test", "predict")
 PHASES = (*STEP_PHASES, "warmup", "sanity", "probed", "between")
 TREES = ("steps", "sampled", "ops", "thread", "worker")
@@ -296,6 +298,9 @@ class Compilation(_Array, frozen=True):
     step: Int
     ns: Int
     again: bool
+    reason: str | None = None  # the guard that failed
+    source: str | None = None  # of the function that was compiled again
+    steps: Int = 1  # More where, past a cap, it has the later ones of its kind too.
 
 
 class Loader(Struct, frozen=True, omit_defaults=True):
@@ -318,6 +323,8 @@ class Loader(Struct, frozen=True, omit_defaults=True):
     prefetch_factor: Int | None = None
     batch_size: Int | None = None
     source: str | None = None  # the user's line that made it, or else the one that iterates it
+    stop_ns: Int = 0  # what the caller spent finding that a pass had ended, in which its workers stop
+    in_thread: bool = False  # Whether the caller is another thread than the one that trains.
 
 
 class Work(Struct, frozen=True, omit_defaults=True):
@@ -414,6 +421,9 @@ class Straggler(_Array, frozen=True):
     clock: str
     ms: Float
     others_ms: Float
+    saved_ms: Float | None = None  # of each step, if it were as fast there as the others
+    function: str | None = None  # that has most of the row's time
+    source: str | None = None  # that function's, or else the row's
 
 
 class Spread(Struct, frozen=True):
@@ -474,6 +484,7 @@ class Record(Head, frozen=True, dict=True, omit_defaults=True):
     earlier: Many[Earlier] = ()
     slow_steps: Many[SlowStep] = ()
     compilations: Many[Compilation] = ()
+    settings: Settings = Settings()
     spread: Spread | None = None
     trace: Trace | None = None
     model_has_row: bool = False  # Otherwise the step hook stands for the model's own call.

@@ -15,6 +15,7 @@ from .._options import Options
 from .._record.model import Record, Tree
 from . import overhead
 from .job import Job
+from .settings import settings_of
 
 
 class Snapshots:
@@ -56,6 +57,7 @@ class Snapshots:
             view=options.view,
             slow_steps=tuple(rows.slow_steps(root, totals)),
             compilations=totals.compilations,
+            settings=settings_of(job),
             **draft.fields,
         )
         notes = [*job.notes, *draft.notes]

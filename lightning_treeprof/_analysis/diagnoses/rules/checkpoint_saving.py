@@ -1,0 +1,71 @@
+"""Saves take a large share of the epoch."""
+
+from collections.abc import Iterator
+
+from ...._figures import plural
+from ...._record.model import Record
+from ...metrics import Metrics
+from ..chores import LEAST_NS, LEAST_SINGLE_NS, SYMPTOMS, Chore, chores, grouped, total_ns
+from ..diagnosis import Diagnosis
+from ..gains import gain_of
+from ..wording import duration, less_often, users
+
+# What saving may cost at the suggested interval, as a share of the other time.
+_TARGET = 0.03
+# Every Trainer saves once an epoch, so that has to cost more before it is a fault.
+_LEAST_SINGLE_SHARE = 0.15
+
+
+def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
+    record = metrics.record
+    groups = grouped(chores(record, "checkpoint"), lambda chore: chore.hook)
+    hook, found = max(groups.items(), key=lambda group: total_ns(group[1]), default=("", []))
+    if not found or hook in ("on_train_end", "on_fit_end", "on_exception"):
+        return
+    ns, saves, first = sum(map(_saving_ns, found)), sum(map(_saves, found)), found[0]
+    is_single = saves <= 2 or hook == "on_train_epoch_end"
+    if ns < (max(LEAST_SINGLE_NS, _LEAST_SINGLE_SHARE * record.wall_ns) if saves and is_single else LEAST_NS):
+        return
+    fix, share = _fix(record, first, ns, sum(chore.row.calls for chore in found))
+    yield Diagnosis(
+        "checkpoint_saving",
+        f"Saving checkpoints takes {ns / record.wall_ns:.0%} of the epoch",
+        f"{plural(saves, 'save')} took {duration(ns)}." if saves else f"It took {duration(ns)} in all.",
+        fix,
+        first.place,
+        gain_of(record, share * ns),  # A save waits for the GPU first, so the GPU hides none of it.
+        users(first.row.source),
+        SYMPTOMS,
+    )
+
+
+def _saves(chore: Chore) -> int:
+    """0 for a function, whose calls are not counted."""
+    rows = chore.inner(lambda row: row.name == "save_checkpoint") or [chore.at]
+    return sum(chore.tree.rows[index].calls for index in rows)
+
+
+def _saving_ns(chore: Chore) -> int:
+    """Without the callback's calls that save nothing."""
+    return max(0, chore.ns - max(0, chore.row.calls - _saves(chore)) * (chore.row.min_ns or 0))
+
+
+def _fix(record: Record, chore: Chore, ns: int, calls: int) -> tuple[str, float]:
+    """With the share of the saves that it ends."""
+    settings, hook = record.settings, chore.hook if chore.row.kind == "callback" else ""
+    if hook == "on_validation_end" and calls > 1:
+        return "Try ModelCheckpoint(save_on_train_epoch_end=True), to save once an epoch.", 1 - 1 / calls
+    if hook == "on_train_batch_end" and (now := settings.checkpoint_every_n_train_steps):
+        text = "Try ModelCheckpoint(every_n_train_steps={})."
+    elif hook == "on_train_batch_end" and (now := settings.checkpoint_every_n_seconds):
+        # The interval starts with a save, so it may be shorter than one.
+        now = max(now, round(record.wall_ns / 1e9 / max(1, _saves(chore))))
+        text = "Try ModelCheckpoint(train_time_interval=timedelta(seconds={}))."
+    elif hook in ("on_train_epoch_end", "on_validation_end") and (now := settings.checkpoint_every_n_epochs):
+        # This epoch has a save, which the epochs between two lack.
+        new = less_often(1, ns, record.wall_ns, _TARGET)
+        return f"Try ModelCheckpoint(every_n_epochs={new}).", max(0.0, 1 / now - 1 / new)
+    else:
+        now, text = 1, "Try saving 1/{} as often."
+    new = less_often(now, ns, record.wall_ns, _TARGET)
+    return text.format(new), 1 - now / new

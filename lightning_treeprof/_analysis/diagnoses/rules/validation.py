@@ -1,0 +1,85 @@
+"""Validation outweighs training."""
+
+from collections.abc import Iterator
+
+from ...._figures import plural
+from ...._record.model import Record, Tree
+from ...functions import without_functions
+from ...metrics import Metrics
+from ..chores import LEAST_SINGLE_NS, chores, total_ns
+from ..diagnosis import Diagnosis, Place
+from ..gains import gain_of
+from ..startup import startup_ns
+from ..wording import duration, less_often
+
+# Shares of the epoch from which it is a fault: to validate several times in it, and to validate once.
+_LEAST_SHARE, _LEAST_SINGLE_SHARE = 0.25, 0.5
+# What validation may cost at the suggested interval, as a share of the other time.
+_TARGET = 0.15
+
+
+def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
+    record = metrics.record
+    if (val := record.find("val", "steps")) is None or record.phase != "train" or not record.wall_ns:
+        return
+    passes = _passes(record)
+    ns = min(record.wall_ns, val.total_ns + _around_ns(record, val))
+    epochs = 1 if passes > 1 else record.settings.check_val_every_n_epoch or 1
+    share = ns / (ns + epochs * (record.wall_ns - ns))
+    if ns < LEAST_SINGLE_NS or share < (_LEAST_SHARE if passes > 1 else _LEAST_SINGLE_SHARE):
+        return
+    fix, ended = _fix(record, ns, passes, epochs)
+    yield Diagnosis(
+        "validation",
+        f"Validation takes {ns / record.wall_ns:.0%} of the epoch",
+        f"It ran {'once' if passes == 1 else plural(passes, 'time')}, for {duration(ns)} in all.",
+        fix,
+        Place.of(val),
+        gain_of(record, ended * ns),
+    )
+
+
+def _passes(record: Record) -> int:
+    counts = [loader.passes for loader in record.loaders if loader.phase == "val"]
+    if between := record.find("between", "steps"):
+        counts += [row.calls for row in between.rows if row.name == "on_validation_model_zero_grad"]
+    return max([1, *counts])
+
+
+def _around_ns(record: Record, val: Tree) -> float:
+    """What each pass costs outside its steps: its loaders' start, hooks, metrics and checkpoints."""
+    ns = sum(startup_ns(record, loader) for loader in record.loaders if loader.phase == "val")
+    if (probed := record.find("probed", "steps")) is not None:
+        ns += val.step_ms * 1e6 * sum(row.calls for row in probed.rows if row.name == "validation_step")
+    if (between := record.find("between", "steps")) is None:
+        return ns
+    rows = without_functions(between)
+    ns += sum(row.self_ns for row, path in zip(rows.rows, rows.paths, strict=True) if _is_in_hook(path))
+    # A training metric is computed once an epoch, whatever the interval.
+    passes = _passes(record)
+    metrics = [
+        chore for chore in chores(record, "metric") if chore.tree is between and chore.row.calls >= passes
+    ]
+    return ns + total_ns(c for c in metrics if not _is_in_hook(c.place.path) and "train" not in c.row.name)
+
+
+def _is_in_hook(path: tuple[str, ...]) -> bool:
+    return any("on_validation_" in name for name in path)
+
+
+def _fix(record: Record, ns: float, passes: int, epochs: int) -> tuple[str, float]:
+    """With the share of this epoch's validation that it ends, as a mean over epochs."""
+    settings = record.settings
+    if passes == 1 and settings.check_val_every_n_epoch:
+        new = max(2 * epochs, less_often(1, ns, record.wall_ns, _TARGET))
+        return f"Try check_val_every_n_epoch={new}.", 1 / epochs - 1 / new
+    if (now := settings.val_check_interval) is None:
+        new = less_often(1, ns, record.wall_ns, _TARGET)
+        return f"Try validating 1/{new} as often.", 1 - 1 / new
+    new = less_often(now, ns, record.wall_ns, _TARGET)
+    if settings.check_val_every_n_epoch is None:  # The interval runs on across epochs.
+        return f"Try val_check_interval={new}.", 1 - now / new
+    # Here it starts again with each epoch, and may not be longer than one.
+    if (left := passes * now // new) <= 1:
+        return "Try val_check_interval=1.0, which is once an epoch.", 1 - 1 / passes
+    return f"Try val_check_interval={new}.", 1 - left / passes

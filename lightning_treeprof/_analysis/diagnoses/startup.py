@@ -1,0 +1,36 @@
+"""What it costs to begin and end the passes over a loader."""
+
+from ..._record.model import Loader, Record, Tree
+from ..loaders import worker_trees
+
+START_UP = "loader start-up"
+
+
+def batches_of(record: Record, loader: Loader) -> Tree | None:
+    """The batches that were timed inside its workers."""
+    return next((tree for other, tree in worker_trees(record) if other is loader and tree.steps > 0), None)
+
+
+def start_up_row(record: Record) -> tuple[Tree, int] | None:
+    """A Trainer's, for all its loaders together."""
+    if (between := record.find("between", "steps")) is None:
+        return None
+    return next(((between, n) for n, row in enumerate(between.rows) if row.name == START_UP), None)
+
+
+def startup_ns(record: Record, loader: Loader) -> float:
+    """From `iter()` to each pass's first batch, and stopping its workers."""
+    ns = loader.start_ns + loader.stop_ns
+    if (found := start_up_row(record)) is None:
+        return ns
+    if not loader.workers:  # Its first batch is part of a step.
+        return 0.0
+    # A Trainer stops a pass's workers as it begins the next, so that time is in its row and in no loader's.
+    started = [other for other in record.loaders if other.workers]
+    unowned_ns = max(0, found[0].cpu_ns[found[1]] - sum(other.start_ns for other in started))
+    stops = sum(_stops(other) for other in started)
+    return ns + (unowned_ns * _stops(loader) / stops if stops > 0 else 0)
+
+
+def _stops(loader: Loader) -> int:
+    return loader.starts * loader.workers

@@ -8,6 +8,7 @@ from .._record.model import Compilation
 from .labels import PROFILER
 from .stats import Histogram, Stats, Timings, merge
 from .step import Mode, Step
+from .trend import KeptSteps
 
 _SLOW_STEPS_KEPT = 3
 _COMPILATIONS_KEPT = 20
@@ -22,11 +23,13 @@ class Phase:
         self.samples: int | None = 0
         self.tokens: int | None = 0
         self.slowest: list[tuple[int, int, Timings]] = []  # length, index, timings
+        self.kept = KeptSteps()
 
     def copy(self) -> "Phase":
         twin = Phase()
         twin.stats, twin.lengths = self.stats.copy(), Histogram(self.lengths)
         twin.samples, twin.tokens, twin.slowest = self.samples, self.tokens, list(self.slowest)
+        twin.kept = self.kept
         return twin
 
     def add(self, step: Step, timings: Timings) -> None:
@@ -34,6 +37,7 @@ class Phase:
         self.lengths.add(ns)
         self.samples = None if step.samples is None or self.samples is None else self.samples + step.samples
         self.tokens = None if step.tokens is None or self.tokens is None else self.tokens + step.tokens
+        self.kept = self.kept.offered(step.index, timings)
         slowest = self.slowest
         if len(slowest) < _SLOW_STEPS_KEPT or ns > slowest[-1][0]:
             slowest.append((ns, step.index, timings))

@@ -56,6 +56,7 @@ class Snapshots:
             overhead_ns=round(sum(draft.overhead_ns.values())),
             view=options.view,
             slow_steps=tuple(rows.slow_steps(root, totals)),
+            trend=main.kept.trend(epoch) if main else None,
             compilations=totals.compilations,
             settings=settings_of(job),
             **draft.fields,

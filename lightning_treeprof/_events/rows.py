@@ -159,9 +159,7 @@ def slow_steps(root: Node, totals: Totals) -> Iterator[SlowStep]:
         median = phase.lengths.percentiles(0, sums[root].max_ns)["p50"]
         for ns, index, timings in phase.slowest:
             if ns > _SLOW_FACTOR * median and ns - median > _SLOW_EXCESS_NS:
-                excess = {
-                    n: t.self_ns - (sums[n].self_ns - t.self_ns) // (count - 1) for n, t in timings.items()
-                }
+                excess = {node: t.self_ns - phase.kept.usual_ns(node) for node, t in timings.items()}
                 node = max(excess, key=excess.__getitem__)
                 if node.label.kind != "profiler":
                     yield SlowStep(name, index, ns, node.name, excess[node])

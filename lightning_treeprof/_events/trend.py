@@ -1,5 +1,6 @@
 """A few whole steps from all over an epoch, which can show how its steps changed."""
 
+import statistics
 from collections import Counter
 from typing import NamedTuple
 
@@ -30,6 +31,11 @@ class KeptSteps(NamedTuple):
         rate = self.rate / 2
         drawn = (step for step in steps[TREND_WINDOW:] if step[0] * _STRIDE % 1 < rate)
         return KeptSteps(rate, (*steps[:TREND_WINDOW], *drawn))
+
+    def usual_ns(self, node: Node) -> int:
+        """The row's median self time, which slow steps do not raise as they do its mean."""
+        times = [timings[node].self_ns if node in timings else 0 for _, timings in self.steps]
+        return statistics.median_low(times or [0])
 
     def trend(self, epoch: int) -> Trend:
         steps = [(index, _self_us(timings)) for index, timings in self.steps]

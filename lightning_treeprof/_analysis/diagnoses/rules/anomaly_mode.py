@@ -1,0 +1,66 @@
+"""A debugging aid was left on: autograd's anomaly detection, or CUDA_LAUNCH_BLOCKING."""
+
+from collections.abc import Iterator
+
+from ...._figures import number, plural
+from ...._record.model import Debugging, Tree
+from ...metrics import Metrics
+from ..diagnosis import Diagnosis, Place
+from ..gains import gain_of
+
+# Checking one node's gradients for NaN, on a CPU and on a GPU; and on a CPU, one byte of them.
+_CHECK_MS, _GPU_CHECK_MS, _CHECK_BYTE_MS = 0.015, 0.06, 2e-7
+# What a launch takes longer when it waits for its kernel.
+_BLOCKING_MS = 0.006
+# Both stop the host at every kernel, which makes any of these seem to be the trouble.
+_SYMPTOMS = ("gpu_sync", "launch_bound", "unfused_optimizer", "pageable_copy")
+
+
+def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
+    debugging, steps = metrics.record.debugging, metrics.steps
+    if debugging and steps and steps.total_ns:
+        if debugging.anomaly_mode and debugging.stacks_share is not None:
+            yield _anomaly_mode(metrics, steps, debugging)
+        if debugging.launch_blocking:
+            yield _launch_blocking(metrics, steps)
+
+
+def _anomaly_mode(metrics: Metrics, steps: Tree, debugging: Debugging) -> Diagnosis:
+    record, nodes, parts = metrics.record, max(0, debugging.checked_nodes or 0), metrics.parts(steps.phase)
+    stacks_ms = min(1.0, max(0.0, debugging.stacks_share or 0)) * steps.step_ms
+    if record.device:
+        checks_ms = nodes * _GPU_CHECK_MS + (metrics.gpu_ms or 0)
+    else:
+        checks_ms = nodes * _CHECK_MS + _CHECK_BYTE_MS * _gradient_bytes(metrics) * bool(nodes)
+    checks_ms = min(checks_ms, 0.9 * parts.get("backward", 0))
+    saved_ms = min(stacks_ms + checks_ms, steps.step_ms - (metrics.gpu_ms or 0))
+    return Diagnosis(
+        "anomaly_mode",
+        "Autograd's anomaly detection is on",
+        f"Each step spends about {number(stacks_ms)} ms noting Python stacks"
+        + (f", and checks {plural(nodes, 'gradient')} for NaN." if nodes else "."),
+        "Remove detect_anomaly=True or set_detect_anomaly(True).",
+        Place.of(steps),
+        gain_of(record, 1e6 * steps.steps * saved_ms),
+        explains=_SYMPTOMS,
+    )
+
+
+def _gradient_bytes(metrics: Metrics) -> float:
+    tree = metrics.sampled
+    if tree is None:
+        return 0.0
+    moved = zip(tree.parts, tree.column("self_moved_bytes"), strict=True)
+    return sum(amount or 0 for part, amount in moved if part == "backward") / tree.steps / 2
+
+
+def _launch_blocking(metrics: Metrics, steps: Tree) -> Diagnosis:
+    return Diagnosis(
+        "anomaly_mode",
+        "CUDA_LAUNCH_BLOCKING is on",
+        "The host waits for each kernel to end, so it and the GPU never work at the same time.",
+        "Unset CUDA_LAUNCH_BLOCKING.",
+        Place.of(steps),
+        gain_of(metrics.record, 0.3 * steps.total_ns),
+        explains=_SYMPTOMS,
+    )

@@ -1,0 +1,103 @@
+"""The slow steps of an epoch: how many there were, whether they have a period, and what was running."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from .._record.model import Record, SlowRow, Tree
+
+_LEAST_COUNT = 3
+# A period must account for this share of the steps that it predicts, and be this unlikely to be chance.
+_LEAST_HIT_SHARE, _MOST_CHANCE = 0.7, 1e-3
+_CANDIDATES = 4
+# Work that is due every so many seconds has gaps within this share of their mean, and must show more often.
+_GAP_TOLERANCE, _LEAST_INEXACT_COUNT = 0.15, 5
+
+
+class Period(NamedTuple):
+    steps: int
+    is_exact: bool
+    members: frozenset[int]  # the slow steps that keep to it
+
+    def has(self, step: int) -> bool:
+        """Only the first slow steps are stored, so an exact period also speaks for later ones."""
+        return step in self.members or (self.is_exact and (step - min(self.members)) % self.steps == 0)
+
+    def __str__(self) -> str:
+        suffix = {1: "st", 2: "nd", 3: "rd"}.get(self.steps % 10 * (self.steps // 10 % 10 != 1), "th")
+        return f"{'' if self.is_exact else 'about '}every {self.steps:,}{suffix} step"
+
+
+class Stall(NamedTuple):
+    """The steps in which one row was slow. With a period, only those that keep to it."""
+
+    slow: SlowRow
+    tree: Tree
+    at: int  # its row
+    steps: int
+    excess_ns: float
+    period: Period | None
+    # Whether the period is only the rhythm of the training itself.
+    is_expected: bool = False
+
+    @property
+    def each_ns(self) -> float:
+        return self.excess_ns / max(1, self.steps)
+
+
+@lru_cache(maxsize=1)
+def stalls_of(record: Record) -> list[Stall]:
+    """Costliest first."""
+    stalls = []
+    for slow in record.slow_rows:
+        tree = record.find(slow.phase, "steps")
+        named = [n for n, row in enumerate(tree.rows) if row.name == slow.row] if tree else []
+        if tree and named and slow.count > 0 and slow.excess_ns > 0 and slow.steps:
+            at = max(named, key=tree.cpu_ns.__getitem__)
+            period = period_of(slow.steps, min(1.0, len(slow.steps) / slow.count) * tree.steps)
+            share = len(period.members) / len(slow.steps) if period else 1.0
+            # A few steps that were slow by chance add little.
+            excess_ns = min(tree.cpu_ns[at], slow.excess_ns * (1.0 if share >= 0.7 else share))
+            stalls.append(Stall(slow, tree, at, round(share * slow.count), excess_ns, period))
+    stalls = [stall._replace(is_expected=_is_expected(record, stall, stalls)) for stall in stalls]
+    return sorted(stalls, key=lambda stall: -stall.excess_ns)
+
+
+def _is_expected(record: Record, stall: Stall, stalls: list[Stall]) -> bool:
+    # Workers deliver in turn, and each pass over a loader starts with a wait.
+    if stall.tree.parts[stall.at] == "data":
+        loaders = [loader for loader in record.loaders if loader.phase == stall.slow.phase]
+        return bool(record.workers) or any(loader.workers or loader.passes > 1 for loader in loaders)
+    # Accumulation, or a second network that learns on some steps only.
+    learning = (other.period for other in stalls if other.tree.parts[other.at] in ("backward", "optimizer"))
+    mine = stall.period
+    return any(
+        mine and other and other.steps == mine.steps and other.members & mine.members for other in learning
+    )
+
+
+def period_of(slow: Sequence[int], among: float) -> Period | None:
+    """Of the slow ones `among` so many consecutive steps. Some may be missing, and some slow by chance."""
+    slow = sorted(set(slow))
+    if len(slow) < _LEAST_COUNT:
+        return None
+    among = max(among, slow[-1] - slow[0] + 1)
+    gaps = Counter(later - step for n, step in enumerate(slow) for later in slow[n + 1 : n + 4])
+    for period in sorted(gap for gap, _ in gaps.most_common(_CANDIDATES) if gap > 1):
+        offset, hits = Counter(step % period for step in slow).most_common(1)[0]
+        members = [step for step in slow if step % period == offset]
+        # It may have begun in mid-epoch.
+        slots = (members[-1] - members[0]) // period + 1
+        if hits >= max(_LEAST_COUNT, _LEAST_HIT_SHARE * slots):
+            noise = (len(slow) - hits + 0.5) / (among - slots + 1)
+            if among * math.comb(slots, hits) * noise**hits < _MOST_CHANCE * (1 + 4 * (hits == len(slow))):
+                return Period(period, True, frozenset(members))
+    between = [later - step for step, later in pairwise(slow)]
+    usual = round(statistics.fmean(between))
+    is_even = all(abs(gap - usual) <= _GAP_TOLERANCE * usual for gap in between)
+    is_inexact = is_even and usual > 1 and len(slow) >= _LEAST_INEXACT_COUNT
+    return Period(usual, False, frozenset(slow)) if is_inexact else None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...._figures import number, plural, quantity
-from ...._record.model import Record, Tree
+from ...._record.model import Record, Row, Tree
 from ...costs import CPU
 from ...metrics import Metrics
 from ...replay import recomputed_rows, replay_of
@@ -26,8 +26,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         ms = _host_ms(metrics, steps, sampled, again)
         ns = 1e6 * ms * steps.steps
     top = again.index(True)
-    layers = [row for row in sampled.rows if row.parent >= 0 and row.module and again[row.parent]]
-    layers = [row for row in layers if sampled.rows[row.parent].module is None]
+    layers = _outermost_calls(sampled, again)
     sources = [row.source for row in layers if row.source and "-packages" not in row.source]
     yield Diagnosis(
         "recompute",
@@ -38,6 +37,17 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         gain_of(record, ns),
         sources[0] if sources else None,
     )
+
+
+def _outermost_calls(tree: Tree, again: list[bool]) -> list[Row]:
+    """The modules that are checkpointed. The containers around them have rows, but no calls."""
+    inside: list[bool] = []
+    found = []
+    for row, is_again in zip(tree.rows, again, strict=True):
+        is_call, above = bool(is_again and row.module and row.calls), row.parent >= 0 and inside[row.parent]
+        inside.append(is_call or above)
+        found += [row] * (is_call and not above)
+    return found
 
 
 def _host_ms(metrics: Metrics, steps: Tree, sampled: Tree, again: list[bool]) -> float:

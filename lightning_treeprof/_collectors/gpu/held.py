@@ -197,8 +197,9 @@ class HeldStep(Observer):
             interval.host_ns += now - interval.since
             interval.starved |= drained
         self._busy_until = now
-        expected = interval.estimate.host_ns
-        self._hold(interval, end, expected[min(len(interval.segments), len(expected) - 1)])
+        expected, done = interval.estimate.host_ns, interval.segments
+        # A loop may synchronize hundreds of times. Holding each for the whole interval would take seconds.
+        self._hold(interval, end, expected[len(done)] if len(done) < len(expected) else (*expected, *done[1:])[-1])
 
     def is_done(self, *, wait: bool) -> bool:
         if self._events and wait:

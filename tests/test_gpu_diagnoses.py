@@ -69,7 +69,9 @@ def wide(layers=4, dtype=torch.bfloat16):
     return model, torch.randn(8192, 4096, device="cuda", dtype=dtype)
 
 
-@pytest.mark.parametrize("read", [reads_item, converts, converts_a_call, branches, formats, masks, finds_nonzero])
+@pytest.mark.parametrize(
+    "read", [reads_item, converts, converts_a_call, branches, formats, masks, finds_nonzero]
+)
 def test_a_synchronization_is_traced_to_its_line(read):
     model, x = wide(16)
 

@@ -3,6 +3,7 @@
 The order of events comes from one held step. The amounts are fitted to what every step measured.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
@@ -19,7 +20,10 @@ _SATURATED = 0.9
 _OVER_FASTEST = 1.15
 # The queue is occupied for longer than its kernels run, by the delay before each: at most this multiple.
 _MOST_LATENCY = 1.6
-_FITS = 2
+# The gap that follows a synchronization, as the queue starts again, is no longer than this.
+_LONGEST_RESTART_MS = 0.6
+# A row that proves shorter than its replay keeps this share of its host time. The GPU's may be at fault.
+_LEAST_HOST_SHARE = 0.7
 
 
 class Piece(NamedTuple):
@@ -34,6 +38,7 @@ class Piece(NamedTuple):
     call: str | None = None
     source: str | None = None
     is_recomputed: bool = False
+    sync_ms: float = _SYNC_MS  # what each synchronization costs beyond its wait
 
 
 class Delay(NamedTuple):
@@ -50,7 +55,7 @@ def delays(pieces: Sequence[Piece]) -> list[Delay]:
     for piece in (*pieces, *pieces):
         backlog += piece.gpu_ms - piece.host_ms
         idle, backlog = max(0.0, -backlog), max(0.0, backlog)
-        latency = piece.syncs * _SYNC_MS
+        latency = piece.syncs * piece.sync_ms
         found.append(Delay(idle + latency, backlog + latency if piece.syncs else 0.0))
         backlog *= not piece.syncs
     return found[len(pieces) :]
@@ -124,14 +129,26 @@ class Replay:
         # Holding slows the host. The rows that do not wait show by how much.
         speed = min(1.0, sum(host[o] for o in launching) / (sum(held[o] for o in launching) or 1) or 1.0)
         host |= {owner: min(host[owner], speed * held[owner]) for owner in syncing}
+        pieces = [p._replace(host_ms=p.host_ms * host[p.owner] / (held[p.owner] or 1)) for p in pieces]
+        return self._with_mean_waits(pieces, syncing) if syncing else pieces
 
-        def scaled() -> list[Piece]:
-            return [p._replace(host_ms=p.host_ms * host[p.owner] / (held[p.owner] or 1)) for p in pieces]
-
-        for _ in range(_FITS if syncing else 0):
-            waits = self._waits(scaled())
-            host |= {o: max(self.usual_ms.get(o, 0.0) - waits[o], 0.7 * host[o]) for o in syncing}
-        return scaled()
+    def _with_mean_waits(self, pieces: list[Piece], syncing: set[Path]) -> list[Piece]:
+        """A row that synchronizes has its host time and its waits in one figure, which the two must meet."""
+        host, waits = _sums((p.owner, p.host_ms) for p in pieces), self._waits(pieces)
+        counts = _sums((piece.owner, piece.syncs) for piece in pieces)
+        restart, scale = {}, {}
+        for owner in syncing:
+            missing = self.usual_ms.get(owner, 0.0) - host[owner] - waits[owner]
+            restart[owner] = min(max(0.0, missing), _LONGEST_RESTART_MS)
+            scale[owner] = max(_LEAST_HOST_SHARE, 1 + (missing - restart[owner]) / (host[owner] or math.inf))
+        return [
+            p._replace(
+                host_ms=p.host_ms * scale[p.owner], sync_ms=p.sync_ms + restart[p.owner] / counts[p.owner]
+            )
+            if p.owner in syncing
+            else p
+            for p in pieces
+        ]
 
     def _fastest_ms(self) -> dict[Path, float]:
         """An epoch's first steps find the queue empty."""

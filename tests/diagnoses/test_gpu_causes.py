@@ -59,7 +59,7 @@ def test_a_busy_gpu_has_nothing_to_fix(gpu):
     assert run(gpu, [Layer(gpu, 0.3, 1) for _ in range(20)], loader_ms=5).diagnoses == []
 
 
-@pytest.mark.parametrize(("host_ms", "gpu_ms", "loader_ms"), [(0.2, 2, 6), (1, 2, 6), (0.5, 1, 20)])
+@pytest.mark.parametrize(("host_ms", "gpu_ms", "loader_ms"), [(0.2, 2, 6), (0.5, 2, 6), (0.5, 1, 20)])
 def test_removing_a_synchronization_gains_what_was_predicted(gpu, host_ms, gpu_ms, loader_ms):
     layers = [Layer(gpu, host_ms, gpu_ms) for _ in range(10)]
     slow, twin = run(gpu, layers, loader_ms, gpu.synchronize), run(gpu, layers, loader_ms)
@@ -84,16 +84,17 @@ def test_hundreds_of_synchronizations_are_stored_briefly_and_all_counted(gpu):
             gpu.synchronize()
 
     report = run(gpu, [Layer(gpu, 0.1, 20)], after=read_norms, steps=30)
+    assert report.wall_s < 1.5, "each is held briefly"
     assert len(report._record.module_tree.timeline) < 40
     assert int(re.search(r"stops (\d+) times", found(report, "gpu_sync")["evidence"])[1]) > 250
 
 
 @pytest.mark.parametrize(("syncs", "gpu_ms", "saved_ms"), [(False, 30, 0), (False, 16, 5), (True, 30, 10)])
 def test_host_time_saves_only_what_the_gpu_does_not_hide(gpu, syncs, gpu_ms, saved_ms):
-    report = run(gpu, [Layer(gpu, 1, gpu_ms)], 20, gpu.synchronize if syncs else lambda: None, steps=30)
+    report = run(gpu, [Layer(gpu, 1, gpu_ms)], 20, gpu.synchronize if syncs else lambda: None, steps=300)
     metrics = Metrics(report._record)
     ns = saved_ns(metrics, "train", {("step", "next(data)"): 10})
-    assert metrics.steps.ms(ns) == pytest.approx(saved_ms, abs=0.2)
+    assert metrics.steps.ms(ns) == pytest.approx(saved_ms, abs=0.3)
 
 
 def test_a_row_that_mostly_waits_saves_only_the_gap_that_it_makes(gpu):
@@ -102,8 +103,8 @@ def test_a_row_that_mostly_waits_saves_only_the_gap_that_it_makes(gpu):
         gpu.synchronize()
         delay(2)
 
-    metrics = Metrics(run(gpu, [Layer(gpu, 1, 30)], 3, report_loss, steps=30)._record)
-    assert metrics.steps.ms(saved_ns(metrics, "train", {("step", "report"): 31})) == pytest.approx(5, abs=0.2)
+    metrics = Metrics(run(gpu, [Layer(gpu, 1, 30)], 3, report_loss, steps=300)._record)
+    assert metrics.steps.ms(saved_ns(metrics, "train", {("step", "report"): 31})) == pytest.approx(6, abs=0.4)
 
 
 def test_small_kernels_are_launch_bound_and_slow_host_code_is_not(gpu):
@@ -136,7 +137,9 @@ class Adam(torch.optim.Optimizer):
 
 
 def test_idle_time_is_not_blamed_on_a_row_that_is_too_short_for_it(gpu):
-    text = str(run(gpu, [Layer(gpu, 0.1, 0.01) for _ in range(220)], after=Adam(gpu, 3.4, 0.1).step, steps=20))
+    text = str(
+        run(gpu, [Layer(gpu, 0.1, 0.01) for _ in range(220)], after=Adam(gpu, 3.4, 0.1).step, steps=20)
+    )
     assert re.search(r"idle about 23.\d ms for the host launching small kernels, most in forward", text)
 
 

@@ -199,7 +199,9 @@ class HeldStep(Observer):
         self._busy_until = now
         expected, done = interval.estimate.host_ns, interval.segments
         # A loop may synchronize hundreds of times. Holding each for the whole interval would take seconds.
-        self._hold(interval, end, expected[len(done)] if len(done) < len(expected) else (*expected, *done[1:])[-1])
+        self._hold(
+            interval, end, expected[len(done)] if len(done) < len(expected) else (*expected, *done[1:])[-1]
+        )
 
     def is_done(self, *, wait: bool) -> bool:
         if self._events and wait:

@@ -9,6 +9,8 @@ from .findings import Finding, findings_of
 from .gpu_waits import GpuWaits, gpu_waits
 from .metrics import Metrics
 from .remarks import Remarks, remarks_of
+from .sums import Sum, sums_of
+from .weighing import busy_ms, is_unlike
 
 
 class Analysis(Metrics):
@@ -27,6 +29,18 @@ class Analysis(Metrics):
     @cached_property
     def findings(self) -> list[Finding]:
         return findings_of(self)
+
+    @cached_property
+    def sums(self) -> list[Sum]:
+        return sums_of(self, self.findings)
+
+    @property
+    def is_sample_unlike(self) -> bool:
+        """Whether the modules' times come from steps far slower than this epoch's."""
+        steps, sampled = self.steps, self.sampled
+        if not (steps and sampled):
+            return False
+        return is_unlike(self.gpu_ms or busy_ms(sampled), steps.step_ms)
 
     @cached_property
     def gpu_waits(self) -> GpuWaits | None:

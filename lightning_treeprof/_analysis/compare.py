@@ -2,12 +2,15 @@
 
 import math
 import statistics
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._record.model import Record
-from .costs import CPU, CUDA, Cost, costs_of, standard_error
+from .._record.model import Key, Record, Tree
+from .costs import CPU, CUDA, Cost, Costs, costs_of, standard_error
 from .metrics import Metrics
+from .repeats import Repeat, repeats_of
 from .rows import ms
+from .sums import RECOMPUTATION, groups_of
 
 _LEAST_STEPS = 5
 _LEAST_ROWS = 5
@@ -15,6 +18,8 @@ _LEAST_SHARE = 0.002
 _SIGMAS = 3.0
 _CHECK_SIGMAS = 1.0
 _MOST_DRIFT = 1.5
+# A row is shown apart from its repeats if it changed this many times as much as most, and has this share.
+_APART_RATIO, _APART_SHARE = 4.0, 0.2
 
 
 class Incomparable(ValueError):
@@ -49,9 +54,12 @@ class Comparison:
         self._ordinary = costs_of(old.steps, None, CPU), costs_of(new.steps, None, CPU)
         has_modules = old.sampled and new.sampled
         then, now = (old.costs(self.clock), new.costs(self.clock)) if has_modules else self._ordinary
-        changes = (_change(cost.name, then.get(key), now.get(key)) for key, cost in (then | now).items())
-        self.rows = sorted(changes, key=lambda change: -abs(change.ms))
-        self.notable_rows = [row for row in self.rows if abs(row.ms) >= _LEAST_SHARE * old.steps.step_ms]
+        changes = {key: _change(cost.name, [key], then, now) for key, cost in (then | now).items()}
+        self.rows = list(changes.values())
+        trees = filter(None, (old.sampled, new.sampled))
+        summed = _summed(changes, then, now, repeats_of(*trees), _wobble(old.steps) + _wobble(new.steps))
+        notable = (change for change in summed if abs(change.ms) >= _LEAST_SHARE * self.before.step_ms)
+        self.notable_rows = sorted(notable, key=lambda change: -abs(change.ms))
         errors = (standard_error(ms(tree.rows[0].std_ns), tree.steps) for tree in (old.steps, new.steps))
         self.step = Change("step", old.steps.step_ms, new.steps.step_ms, _SIGMAS * math.hypot(*errors))
 
@@ -84,14 +92,51 @@ class Comparison:
         return max(by_rows, min(growth, default=by_rows))
 
     def worst_row(self) -> Change | None:
-        slower = [change for change in self.rows if change.ms > 0]
-        return max(slower, key=lambda change: change.ms - min(change.noise_ms, change.ms / 2), default=None)
+        """A sum over repeated blocks, if no row alone has much of the change."""
+        worst = _worst(self.rows)
+        return (
+            worst if worst and worst.ms >= _APART_SHARE * self.step.ms else _worst(self.notable_rows) or worst
+        )
 
 
-def _change(name: str, then: Cost | None, now: Cost | None) -> Change:
-    costs = [cost for cost in (then, now) if cost]
-    noise_ms = _SIGMAS * math.hypot(*(c.error_ms for c in costs)) + max(c.bias_ms for c in costs)
-    return Change(name, then.ms if then else None, now.ms if now else None, noise_ms)
+def _worst(changes: list[Change]) -> Change | None:
+    slower = [change for change in changes if change.ms > 0]
+    return max(slower, key=lambda change: change.ms - min(change.noise_ms, change.ms / 2), default=None)
+
+
+def _change(name: str, keys: list[Key], then: Costs, now: Costs) -> Change:
+    old, new = ([costs[key] for key in keys if key in costs] for costs in (then, now))
+    noise_ms = _SIGMAS * math.hypot(*(c.error_ms for c in old + new)) + max(c.bias_ms for c in old + new)
+    return Change(name, _total(old), _total(new), noise_ms)
+
+
+def _total(costs: list[Cost]) -> float | None:
+    return sum(cost.ms for cost in costs) if costs else None
+
+
+def _wobble(steps: Tree) -> float:
+    """The share by which a step is often slower or faster in all its rows at once."""
+    low, middle = (steps.percentiles.get(name) for name in ("p10", "p50"))
+    return 1 - low / middle if low and middle else 0.0
+
+
+def _summed(
+    changes: dict[Key, Change], then: Costs, now: Costs, repeats: dict[str, Repeat], wobble: float
+) -> Iterator[Change]:
+    """Repeated rows as one, but for any that changed far more than the others."""
+    for name, group in groups_of((then | now).values(), repeats).items():
+        sizes = {key: abs(changes[key].ms) for key in group.keys}
+        least_ms = max(
+            _APART_RATIO * statistics.median_low(sizes.values()), _APART_SHARE * sum(sizes.values())
+        )
+        apart = [key for key in sizes if sizes[key] > least_ms and not changes[key].is_noise]
+        if name == RECOMPUTATION or group.layers == 1:
+            apart = [] if name == RECOMPUTATION else group.keys
+        yield from (changes[key] for key in apart)
+        if rest := [key for key in group.keys if key not in apart]:
+            change = _change(f"the rest of {group.name}" if apart else group.title, rest, then, now)
+            shared_ms = wobble * min(change.before_ms or 0, change.after_ms or 0)
+            yield change._replace(noise_ms=change.noise_ms + shared_ms)
 
 
 def refuse_unlike(before: Record, after: Record) -> None:

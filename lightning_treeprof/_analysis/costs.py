@@ -11,13 +11,9 @@ from msgspec import Struct
 
 from .._record.model import SELF, UNSAMPLED, Key, Path, Row, Tree
 from .functions import without_functions
-from .weighing import fitted, steady_ms
+from .weighing import busy_ms, fitted, is_unlike, steady_ms
 
 CPU, CUDA = "cpu", "cuda"
-
-# An earlier epoch's sample says nothing of a row that now takes less than this share of what it did then.
-_OUTDATED_SHARE = 0.5
-_OUTDATED_MS = 0.5
 
 
 class Cost(Struct, gc=False):
@@ -92,9 +88,7 @@ def costs_of(steps: Tree | None, sampled: Tree | None, clock: str) -> Costs:
 
 def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:
     pieces, keys = _split(sampled, steps)
-    step_ms, sampled_ms = (
-        tree.ms(sum(row.self_ns for row in tree.rows if row.kind != "profiler")) for tree in (steps, sampled)
-    )
+    step_ms, sampled_ms = busy_ms(steps), busy_ms(sampled)
     for index, (key, path) in enumerate(zip(steps.keys, steps.paths, strict=True)):
         mine = pieces.get(path, [])
         # Sampled steps may have just this row too, rather than several or one inside a module.
@@ -104,7 +98,8 @@ def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:
             continue
         usual = steps.ms(steps.rows[index].self_ns)
         seen = sampled.ms(sum(sampled.rows[piece].self_ns for piece in mine))
-        if sampled.epoch != steps.epoch and usual < min(_OUTDATED_SHARE * seen, seen - _OUTDATED_MS):
+        if sampled.epoch != steps.epoch and is_unlike(seen, usual):
+            # The row has changed since the sample, which says nothing of it now.
             if cost := _add(found, key, steps, index, CPU):
                 for piece in mine:
                     _add_gpu_waits(cost, sampled, piece)

@@ -46,22 +46,30 @@ class Finding(NamedTuple):
         return where | dict(zip(self._fields[2:], self[2:], strict=True)) | {"evidence": list(self.evidence)}
 
 
+def paced_ms(metrics: Metrics) -> float | None:
+    """A step on the clock that sets its pace."""
+    steps = metrics.steps or metrics.sampled
+    return metrics.gpu_ms if metrics.clock == CUDA else steps.step_ms if steps else None
+
+
 def findings_of(metrics: Metrics) -> list[Finding]:
-    clock, steps = metrics.clock, metrics.steps or metrics.sampled
+    clock, step_ms = metrics.clock, paced_ms(metrics)
     costs = metrics.costs(clock)
-    step_ms = metrics.gpu_ms if clock == CUDA else steps.step_ms if steps else None
     if not step_ms:
         return []
     earlier = {entry.key: entry for entry in metrics.record.earlier if entry.clock == clock}
     drift = _drift(costs, earlier)
     notable_ms = max(_NOTABLE_MS, _NOTABLE_SHARE * step_ms)
+    # Anomaly mode's own work lands in whichever layers come first.
+    compares = not (metrics.record.debugging and metrics.record.debugging.anomaly_mode)
     findings: list[Finding] = []
     for key, cost in islice(costs.items(), _CONSIDERED):
         if cost.ms < _LEAST_SHARE * step_ms or _is_hidden_by_gpu(cost):
             continue
         if key[0] == UNSAMPLED and cost.ms < notable_ms:
             continue
-        siblings_ms = _siblings_ms(cost, costs) if cost.ms >= notable_ms or len(findings) < _ALWAYS else None
+        is_listed = cost.ms >= notable_ms or len(findings) < _ALWAYS
+        siblings_ms = _siblings_ms(cost, costs) if compares and is_listed else None
         then = earlier.get(key)
         finding = Finding(
             cost,

@@ -1,5 +1,6 @@
 """Trees for display: the call tree as recorded, and the module tree that groups its rows by module."""
 
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -172,7 +173,27 @@ def _walk(items: Sequence[Item], stop_at: Sequence[str] = ()) -> Iterator[Item]:
 
 
 def outermost(items: list[Item], patterns: Sequence[str] | None) -> list[Item]:
-    return items if patterns is None else [item for item in _walk(items, patterns) if item.matches(patterns)]
+    """The rows that match. They lose their parents, so each gets a name that says where it is."""
+    if patterns is None:
+        return items
+    found = []
+    stack = [(item, "") for item in reversed(items)]
+    while stack:
+        item, above = stack.pop()
+        module = item.row.module if item.row else f"{above}.{item.name}".lstrip(".")
+        if not item.matches(patterns):
+            stack += [(child, above if module is None else module) for child in reversed(item.children)]
+            continue
+        item.name = module or item.name + f" in {above}" * bool(above)
+        found.append(item)
+    return found
+
+
+def under_one_root(items: list[Item], name: str) -> Item:
+    root = Item(name, None, Times(), items[0].cuda and Times(), children=items)
+    for item in items:
+        root.add(item, own=False)
+    return root
 
 
 def filtered(items: list[Item], allow: Sequence[str] | None, block: Sequence[str] | None) -> list[Item]:
@@ -231,11 +252,17 @@ def summed(members: Sequence[Item], *, is_rest: bool = False) -> Item:
 
 
 def _listing(names: list[str]) -> str:
-    if all(name.isascii() and name.isdigit() and len(name) < 9 for name in names):
+    """Names that differ in one number share the rest: `0-3, 5`, or `blocks.0-3.attn`."""
+    parts = [re.split(r"(?<![0-9])(0|[1-9][0-9]{0,7})(?![0-9])", name) for name in names]
+    columns = list(zip(*parts, strict=True)) if len(set(map(len, parts))) == 1 else []
+    differing = [index for index, column in enumerate(columns) if len(set(column)) > 1]
+    if len(differing) == 1 and (index := differing[0]) % 2:
         runs: list[list[int]] = []
-        for number in sorted(map(int, names)):
+        for number in sorted(map(int, columns[index])):
             runs[-1].append(number) if runs and runs[-1][-1] == number - 1 else runs.append([number])
-        names = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+        before, after = "".join(parts[0][:index]), "".join(parts[0][index + 1 :])
+        spans = ([f"{run[0]}-{run[-1]}"] if len(run) > 2 else run for run in runs)
+        names = [f"{before}{part}{after}" for span in spans for part in span]
     shown = 1
     while shown < len(names) and len(", ".join(names[: shown + 1])) <= 24:
         shown += 1

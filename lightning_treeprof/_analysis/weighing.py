@@ -9,6 +9,17 @@ _EVENLY_SLOWER = 1.25
 # With fewer samples than this, their own spread says nothing of their noise.
 _ENOUGH_SAMPLES = 3
 _SIGMAS = 2.0
+_UNLIKE_RATIO, _UNLIKE_MS = 2.0, 0.5
+
+
+def is_unlike(sampled_ms: float, usual_ms: float) -> bool:
+    """Whether samples are too slow to say anything of the usual step."""
+    return sampled_ms > max(_UNLIKE_RATIO * usual_ms, usual_ms + _UNLIKE_MS)
+
+
+def busy_ms(tree: Tree) -> float:
+    """A step without the profiler's own work."""
+    return tree.ms(sum(row.self_ns for row in tree.rows if row.kind != "profiler"))
 
 
 def fitted(pieces_ms: Sequence[float], whole_ms: float, slowdown: float) -> list[float]:

@@ -6,6 +6,7 @@ from argparse import Namespace
 from .._analysis.analysis import analyse
 from .._analysis.compare import Comparison, refuse_unlike
 from .._analysis.flat import flat
+from .._analysis.outcome import Outcome
 from .._analysis.pool import pooled
 from .._analysis.rows import pick_tree
 from .._figures import number, plural
@@ -72,15 +73,16 @@ def _runs(arguments: Namespace) -> tuple[StoredRun, StoredRun]:
     return before, StoredRun(arguments.after, arguments.stage) if arguments.after else before
 
 
-def _sides(runs: tuple[StoredRun, StoredRun], arguments: Namespace) -> list[Record]:
+def _sides(runs: tuple[StoredRun, StoredRun], arguments: Namespace) -> list[list[Record]]:
     epochs = (arguments.epoch if e is None else e for e in (arguments.before_epoch, arguments.after_epoch))
-    return [pooled(run.select(epoch, _ranks(arguments))) for run, epoch in zip(runs, epochs, strict=True)]
+    return [run.select(epoch, _ranks(arguments)) for run, epoch in zip(runs, epochs, strict=True)]
 
 
 def diff(arguments: Namespace) -> int:
     if arguments.after is None and arguments.before_epoch is None and arguments.after_epoch is None:
         arguments.before_epoch, arguments.after_epoch = -2, -1
-    terminal.show(comparison_lines(Comparison(*_sides(_runs(arguments), arguments)), arguments.limit))
+    sides = _sides(_runs(arguments), arguments)
+    terminal.show(comparison_lines(Comparison(*map(pooled, sides)), Outcome(*sides), arguments.limit))
     return 0
 
 
@@ -93,7 +95,8 @@ def check(arguments: Namespace) -> int:
             amount, file = plural(len(skipped), "damaged record"), min(skipped)[0]
             note = f"This leaves out {amount} of {name}, first in {file}."
             damage.append(Line(printable(note), "yellow"))
-    before, after = _sides(runs, arguments)
+    sides = _sides(runs, arguments)
+    before, after = map(pooled, sides)
     comparison = Comparison(before, after)
     refuse_unlike(before, after)
     limit = arguments.max_regression
@@ -110,7 +113,7 @@ def check(arguments: Namespace) -> int:
         figures = f"{number(worst.before_ms)} -> {number(worst.after_ms)} ms a step ({signed(worst.ms)})"
         share = "Most" if worst.ms > comparison.step.ms / 2 else "Part"
         lines.append(Line(f"{share} of it is in {printable(worst.name)}: {figures}."))
-    terminal.show([*lines, *damage, *comparison_lines(comparison, 5)])
+    terminal.show([*lines, *damage, *comparison_lines(comparison, Outcome(*sides), 5)])
     return 1
 
 

@@ -67,7 +67,7 @@ class Report:
     @property
     def notes(self) -> list[str]:
         """What was not measured and why, and anything else that bears on the figures."""
-        return list(self._record.notes)
+        return analyse(self._record).notes
 
     @property
     def diagnoses(self) -> list[dict[str, Any]]:

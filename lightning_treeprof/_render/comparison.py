@@ -1,8 +1,10 @@
 """The text of `treeprof diff`."""
 
 from .._analysis.compare import Comparison
+from .._analysis.outcome import Outcome
 from .._figures import number, plural
-from .lines import Line, table
+from .diagnoses import diagnosis_title, saving
+from .lines import Line, joined, table
 
 
 def signed(value: float) -> str:
@@ -18,7 +20,7 @@ def step_line(comparison: Comparison) -> Line:
     )
 
 
-def comparison_lines(comparison: Comparison, limit: int) -> list[Line]:
+def comparison_lines(comparison: Comparison, outcome: Outcome, limit: int) -> list[Line]:
     body = []
     for row in comparison.notable_rows[:limit]:
         cells = [row.name, number(row.before_ms), number(row.after_ms), signed(row.ms)]
@@ -26,4 +28,21 @@ def comparison_lines(comparison: Comparison, limit: int) -> list[Line]:
         body.append((cells, "dim" if row.is_noise else "red" if row.ms > 0 else "green"))
     clock = "Self CUDA time" if comparison.clock == "cuda" else "Self time"
     lines = table([f"{clock}, ms/step", "before", "after", "change", "% of step", ""], body)
-    return [step_line(comparison), Line("" if lines else "No row changed."), *lines]
+    return joined([[step_line(comparison)], _outcome_lines(outcome), lines or [Line("No row changed.")]])
+
+
+def _outcome_lines(outcome: Outcome) -> list[Line]:
+    states = (("gone", outcome.gone, "green"), ("stays", outcome.staying, ""), ("new", outcome.new, "red"))
+    body = [
+        ([f"{state:6}{diagnosis_title(one, 80)}", saving(one)], style)
+        for state, diagnoses, style in states
+        for one in diagnoses
+    ]
+    before, after = outcome.before, outcome.after
+    epochs = f"epoch {after.epoch}" + f" against {before.epoch}" * (before.epoch != after.epoch)
+    lines = table([f"Diagnoses, {epochs}", "saves"], body)
+    if (predicted := outcome.predicted_pct) is not None and (real := outcome.real_pct) is not None:
+        times = f"{number(before.wall_ns / 1e9)} -> {number(after.wall_ns / 1e9)} s"
+        times += f" for {outcome.length_ratio:.3g} times the work" * (outcome.length_ratio != 1)
+        lines.append(Line(f"Predicted gain {predicted:.0f}%, real gain {real:.0f}% (epoch {times}).", "bold"))
+    return lines

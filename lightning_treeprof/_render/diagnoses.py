@@ -1,21 +1,43 @@
 """The part of a text report that says what to fix."""
 
+from rich.cells import cell_len
+
 from .._analysis.diagnoses.diagnosis import Diagnosis
 from .._record.model import file_and_line
-from .lines import Line, table, wrapped
+from .lines import WIDTH, Line, printable, shorten, table, wrapped
 
 NOTHING_TO_FIX = "Nothing to fix stands out."
+
+# A range wider than this is shown in place of its figure.
+_SHARP_POINTS = 15
+
+
+def diagnosis_title(one: Diagnosis, max_width: int = 10 * WIDTH) -> str:
+    """The source is never what is cut."""
+    where = f" ({shorten(printable(file_and_line(one.source)), max_width // 2)})" if one.source else ""
+    return shorten(printable(one.title), max_width - cell_len(where)) + where
+
+
+def saving(one: Diagnosis) -> str:
+    if (gain := one.gain) is None:
+        return ""
+    is_sharp = gain.high_pct - gain.low_pct <= max(_SHARP_POINTS, gain.pct / 3)
+    return f"{gain.pct:.0f}%" if is_sharp else f"{gain.low_pct:.0f}-{gain.high_pct:.0f}%"
 
 
 def diagnosis_lines(diagnoses: list[Diagnosis]) -> list[Line]:
     if not diagnoses:
         return [Line(NOTHING_TO_FIX, "green")]
-    body = []
-    for rank, one in enumerate(diagnoses, 1):
-        where = f" ({file_and_line(one.source)})" if one.source else ""
-        body.append(([f"{rank} {one.title}{where}", f"{one.gain.pct:.0f}%" if one.gain else ""], "yellow"))
-    heading, *titles = table(["What to fix", "saves"], body)
+    width = WIDTH - 4 - max(len("saves"), *(len(saving(one)) for one in diagnoses))
+    body = [
+        ([f"{rank} {diagnosis_title(one, width)}", saving(one)], "yellow")
+        for rank, one in enumerate(diagnoses, 1)
+    ]
+    # The gains stand at the right edge, clear of the sentences.
+    heading, *titles = table(["What to fix".ljust(width + 2), "saves"], body)
     lines = [heading]
     for title, one in zip(titles, diagnoses, strict=True):
-        lines += [title, *wrapped(f"  {one.evidence} {one.fix}")]
+        together = wrapped(f"  {one.evidence} {one.fix}")
+        apart = [*wrapped(f"  {one.evidence}"), *wrapped(f"  {one.fix}")]
+        lines += [title, *(apart if len(apart) == len(together) else together)]
     return lines

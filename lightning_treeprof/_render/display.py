@@ -7,7 +7,8 @@ from .._analysis.loaders import worker_trees
 from .._analysis.views import Item, call_items, filtered, outermost
 from .._figures import number, plural, quantity
 from .._record.model import TREES, Record, Tree, View
-from .header import header_lines, remark_lines
+from .diagnoses import diagnosis_lines
+from .header import header_lines, idle_lines, model_lines, remark_lines
 from .lines import Line, count, joined, percent, table
 from .outline import outline
 from .tables import phase_title
@@ -35,7 +36,10 @@ def display_lines(
         for tree in trees or record.trees
         if tree.tree == name and (items := filtered(outermost(call_items(tree), roots), allow, block))
     ]
-    return joined([header_lines(analysis), *tables, remark_lines(analysis)])
+    totals = [*idle_lines(analysis), *model_lines(record)]
+    return joined(
+        [header_lines(analysis), diagnosis_lines(analysis.diagnoses), *tables, totals, remark_lines(analysis)]
+    )
 
 
 def _tree_table(record: Record, tree: Tree, items: list[Item], view: View) -> list[Line]:

@@ -1,6 +1,8 @@
 """The sentences above and below a report's tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from rich.cells import cell_len
 
 from .._analysis.analysis import Analysis
 from .._analysis.gpu_waits import HOST, LAUNCHES, LOADER
@@ -9,8 +11,9 @@ from .._analysis.metrics import samples_per_s
 from .._figures import number, plural, quantity
 from .._record.model import PHASES, WHOLE_STEP, Record, file_and_line
 from .lines import WIDTH, Line, printable, shorten, wrapped
-from .memory import memory_lines
+from .memory import memory_alarms, peak_lines
 
+_GAP = " " * 5
 _CAUSES = {LOADER: "the loader", LAUNCHES: "the host launching small kernels", HOST: "host code"}
 
 
@@ -23,60 +26,76 @@ def title(record: Record) -> str:
 
 def header_lines(analysis: Analysis) -> list[Line]:
     record = analysis.record
-    overhead = "" if record.overhead_pct is None else f"     overhead {record.overhead_pct:.2f}%"
+    name = title(record).removesuffix(", rank 0 of 1")
+    overhead = [] if record.overhead_pct is None else [f"overhead {record.overhead_pct:.2f}%"]
     seconds = {tree.phase: tree.total_ns / 1e9 for tree in record.trees if tree.tree == "steps"}
     parts = " + ".join(f"{phase} {number(seconds[phase])}" for phase in PHASES if phase in seconds)
-    first, wall = f"treeprof  {title(record)}", f"{number(record.wall_ns / 1e9)} s = {parts}"
-    if len(first + wall + overhead) + 5 <= WIDTH:
-        lines = [Line(f"{first}     {wall}{overhead}", "bold")]
-    else:
-        lines = [Line(first + overhead, "bold"), Line(wall)]
-    more = (*_step_line(analysis), *_work_line(record), *_gpu_lines(analysis))
-    return lines + [Line(shorten(printable(text), WIDTH)) for text in more] + memory_lines(record)
+    wall = f"{number(record.wall_ns / 1e9)} s = {parts}"
+    first, *more = _packed([f"treeprof  {name}", wall, *overhead])
+    rest = [*(line.text for line in more), *_step_facts(analysis), *_gpu_facts(analysis)]
+    return [Line(first.text, "bold"), *_packed(rest), *memory_alarms(record)]
 
 
-def _step_line(analysis: Analysis) -> Iterator[str]:
+def _packed(facts: Iterable[str]) -> list[Line]:
+    """In order, as many to a line as fit."""
+    lines: list[str] = []
+    for fact in map(printable, facts):
+        if lines and cell_len(lines[-1] + _GAP + fact) <= WIDTH:
+            lines[-1] += _GAP + fact
+        else:
+            lines.append(shorten(fact, WIDTH))
+    return list(map(Line, lines))
+
+
+def _step_facts(analysis: Analysis) -> Iterator[str]:
     record, steps = analysis.record, analysis.steps
     if steps is None:
         return
     about = [f"p95 {number(p95 / 1e6)}"] if steps.steps > 1 and (p95 := steps.percentiles.get("p95")) else []
     about += [f"epoch {then.epoch}: {number(then.ms)}" for then in record.earlier if then.key == WHOLE_STEP]
-    parts = [f"step {number(steps.step_ms)} ms" + (f" ({'; '.join(about)})" if about else "")]
+    yield f"step {number(steps.step_ms)} ms" + (f" ({'; '.join(about)})" if about else "")
     if rate := samples_per_s(steps):
-        parts.append(f"{rate:,.0f} samples/s" if rate >= 10 else f"{rate:.2g} samples/s")
+        yield f"{rate:,.0f} samples/s" if rate >= 10 else f"{rate:.2g} samples/s"
     if rate := tokens_per_s(record, steps):
-        parts.append(f"{rate:,.0f} tokens/s")
+        yield f"{rate:,.0f} tokens/s"
+
+
+def _gpu_facts(analysis: Analysis) -> Iterator[str]:
+    record, sampled = analysis.record, analysis.sampled
     if record.peak_bytes:
-        parts.append(f"peak GPU memory {quantity(record.peak_bytes)}")
-    yield "     ".join(parts)
+        yield f"peak GPU memory {quantity(record.peak_bytes)}"
+    if sampled and (busy := analysis.gpu_busy) is not None:
+        when = "" if sampled.epoch == record.epoch else f" in epoch {sampled.epoch}"
+        yield f"GPU {100 * busy:.0f}% busy ({number(analysis.gpu_ms)} ms a step{when}, {record.device})"
+    if record.work and (mfu := mfu_pct(record)) is not None:
+        type, peak = next(iter(record.work.peak_flops_per_s.items()))
+        places = 0 if mfu >= 10 else 1 if mfu >= 1 else 2
+        yield f"MFU {mfu:.{places}f}% of {quantity(peak, 'FLOP/s')} ({type})"
 
 
-def _work_line(record: Record) -> Iterator[str]:
-    if not (work := record.work) or not (rate := flops_per_s(record)):
-        return
-    parts = [f"{quantity(sum(work.flops.values()), 'FLOPs')} a step, {quantity(rate, 'FLOP/s')}"]
-    if (mfu := mfu_pct(record)) is not None:
-        type, peak = next(iter(work.peak_flops_per_s.items()))
-        parts.insert(
-            0,
-            f"MFU {mfu:.{0 if mfu >= 10 else 1 if mfu >= 1 else 2}f}% of {quantity(peak, 'FLOP/s')} ({type})",
-        )
-    if work.recomputed_flops:
-        parts.append(f"{quantity(work.recomputed_flops, 'FLOPs')} more recomputed")
-    yield "     ".join(parts)
+def model_lines(record: Record, *, brief: bool = False) -> list[Line]:
+    """The step's work and memory, which the modules' table breaks down."""
+    facts = []
+    if (work := record.work) and (rate := flops_per_s(record)):
+        facts.append(f"{quantity(sum(work.flops.values()), 'FLOPs')} a step, {quantity(rate, 'FLOP/s')}")
+        facts += [f"{quantity(work.recomputed_flops, 'FLOPs')} more recomputed"] * bool(work.recomputed_flops)
+    return [*_packed(facts), *peak_lines(record)[: 1 if brief else None]]
+
+
+def idle_lines(analysis: Analysis) -> list[Line]:
+    return [Line(shorten(printable(text), WIDTH)) for text in _gpu_lines(analysis)]
 
 
 def _gpu_lines(analysis: Analysis) -> Iterator[str]:
-    if (waits := analysis.gpu_waits) is None or (busy := analysis.gpu_busy) is None:
+    if (waits := analysis.gpu_waits) is None:
         return
-    yield f"GPU {100 * busy:.0f}% busy ({number(analysis.gpu_ms)} ms a step, {analysis.record.device})"
     for wait in waits.waits:
-        start = f"  idle about {number(wait.ms)} ms for {_CAUSES[wait.cause]}, most in "
+        start = f"GPU idle about {number(wait.ms)} ms for {_CAUSES[wait.cause]}, most in "
         yield start + shorten(wait.row, WIDTH - len(start))
     if waits.sync_rows:
         more = f" and {len(waits.sync_rows) - 1} more" if len(waits.sync_rows) > 1 else ""
         where = waits.sync_rows[0] + more
-        yield f"  about {number(waits.sync_ms)} ms of the idle time is due to synchronizing in {where}"
+        yield f"About {number(waits.sync_ms)} ms of the idle time is due to synchronizing in {where}"
 
 
 def remark_lines(analysis: Analysis) -> list[Line]:

@@ -13,6 +13,10 @@ WIDTH = 100
 
 # Control and direction characters, line separators and lone surrogates: none may act in a report.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# In a module's name: the parts before its first list of blocks; and all up to the number of its last block.
+_OUTER_MODULES = re.compile(r"(?<![\w.])(?:[^\W\d]\w*\.(?!\d|\*))+(?=[^\W\d]\w*\.(?:\d|\*))")
+_THROUGH_INDEX = re.compile(r".*[^\W\d]\w*(?:\.(?:\d+|\*))+(?!\w)")
+_LEAST_TAIL, _LONGEST_NAME = 12, 300
 
 
 class Line(NamedTuple):
@@ -39,7 +43,20 @@ def printable(text: str) -> str:
 
 
 def shorten(text: str, max_width: int) -> str:
-    """Cut from the middle, since the two ends of a name tell most."""
+    """A block's number tells one layer from the next, so the modules around it go first."""
+    if cell_len(text) <= max_width:
+        return text
+    if len(text) <= _LONGEST_NAME:
+        text = _OUTER_MODULES.sub(lambda match: min(match[0], "...", key=len), text, count=1)
+        head = match[0] if (match := _THROUGH_INDEX.match(text)) else ""
+        if head and cell_len(text) > max_width >= 2 * _LEAST_TAIL:
+            tail = _cut(text[len(head) :], max(_LEAST_TAIL, max_width - cell_len(head)))
+            return _cut(head, max_width - cell_len(tail)) + tail
+    return _cut(text, max_width)
+
+
+def _cut(text: str, max_width: int) -> str:
+    """From the middle, since the two ends of a name tell most."""
     keep = max_width - 3
     short = text
     while cell_len(short) > max_width and keep > 1:

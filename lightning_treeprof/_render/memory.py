@@ -1,4 +1,4 @@
-"""What a report's header says of memory: two lines at most, or a few if it ran out."""
+"""What a report says of memory: two lines at most, or a few if it ran out."""
 
 from rich.cells import cell_len
 
@@ -10,14 +10,17 @@ from .lines import WIDTH, Line, printable, shorten, wrapped
 _HOLDERS, _HOLDERS_SHOWN = "  most in ", 3
 
 
-def memory_lines(record: Record) -> list[Line]:
-    growth = _growth_lines(record)
-    if failure := record.out_of_memory:
-        return [*failure_lines(failure, record.device_bytes), *growth]
-    if (memory := record.memory) is None:
-        return growth
+def memory_alarms(record: Record) -> list[Line]:
+    """That it ran out, or grows."""
+    failure = record.out_of_memory
+    return [*(failure_lines(failure, record.device_bytes) if failure else ()), *_growth_lines(record)]
+
+
+def peak_lines(record: Record) -> list[Line]:
+    if (memory := record.memory) is None or record.out_of_memory:
+        return []
     parts = _parts_line(memory, "" if memory.epoch == record.epoch else f" (epoch {memory.epoch})")
-    return [parts, *(growth or _holders_lines(memory) * memory.from_allocator)]
+    return [parts, *_holders_lines(memory) * memory.from_allocator]
 
 
 def _parts_line(memory: Memory, ending: str = "", indent: str = "") -> Line:

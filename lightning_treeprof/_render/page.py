@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from .._analysis.analysis import analyse
+from .._analysis.analysis import Analysis, analyse
+from .._analysis.diagnoses.diagnosis import Place
 from .._analysis.loaders import waiting_pct
+from .._analysis.sums import Sum
 from .._record.model import Loader, Record, Row, Tree, file_and_line
-from .header import header_lines, remarks
-from .text import finding_title, spread_lines
+from .diagnoses import diagnosis_title, saving
+from .header import header_lines, idle_lines, model_lines, remarks
+from .sums import sum_evidence, sum_title, sums_heading
+from .text import spread_lines
 
 # Columns beside the times, for a tree that has them.
 _AMOUNTS = {"memory": "self_peak_bytes", "FLOPs": "self_flops"}
@@ -45,13 +49,22 @@ def _report(record: Record) -> dict[str, Any]:
         "spread": [line.text for line in spread_lines(record.spread)] if record.spread else [],
         "step": analysis.steps and analysis.steps.step_ms,
         "parts": analysis.parts(record.phase),
-        "findings": [
-            finding.to_dict() | {"title": finding_title(finding), "flagged": finding.is_flagged}
-            for finding in analysis.findings
+        "diagnoses": [
+            one.to_dict() | {"title": diagnosis_title(one), "saves": saving(one)}
+            for one in analysis.diagnoses
         ],
+        "heading": sums_heading(analysis),
+        "sums": [_sum(analysis, one) for one in analysis.sums],
+        "totals": [line.text for line in (*idle_lines(analysis), *model_lines(record))],
         "loaders": [_loader(record, loader) for loader in record.loaders],
         "trees": [_tree(tree) for tree in (*record.trees, *filter(None, [record.latest]))],
     }
+
+
+def _sum(analysis: Analysis, one: Sum) -> dict[str, Any]:
+    place = Place.of(one.largest.tree, one.largest.index)._asdict()
+    figures = {"ms": one.ms, "pct": one.pct, "flagged": one.is_flagged}
+    return {"title": sum_title(one), "evidence": sum_evidence(analysis, one), **figures, **place}
 
 
 def _loader(record: Record, loader: Loader) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from .._analysis.analysis import Analysis
 from .._analysis.flat import costliest_operators
 from .._analysis.metrics import Metrics
 from .._analysis.rows import shown_columns
-from .._analysis.views import Item, call_items, module_items, outermost
+from .._analysis.views import Item, call_items, module_items, outermost, under_one_root
 from .._figures import ABSENT, number, plural, quantity
 from .._record.model import Record, Tree, View
 from .lines import Line, count, percent, table
@@ -64,18 +64,29 @@ def _modules_table(
     focus: Sequence[str] | None,
     max_lines: int,
 ) -> list[Line]:
-    roots = outermost(module_items(tree, model, hook_is_root=not model_has_row), focus)
+    roots = module_items(tree, model, hook_is_root=not model_has_row)
+    whole_ms = sum(root.times.total for root in roots)
+    if len(roots := outermost(roots, focus)) > 1 and focus:
+        roots = [under_one_root(roots, f"{', '.join(focus)}, {len(roots)} in all")]
     on_gpu = bool(tree.gpu_steps)
     has_peak = "self_peak_bytes" in tree.columns
     has_memory = has_peak or any(amount is not None for amount in tree.columns.get("left_bytes", ()))
-    whole_ms = sum(root.times.total for root in roots)
-    heading = [title, "CUDA" if on_gpu else "total", "%", "forward", "backward", "self"]
+    heading = [
+        title,
+        "CUDA" if on_gpu else "total",
+        "% of model" if focus else "%",
+        "forward",
+        "backward",
+        "self",
+    ]
     heading += ["CPU"] * on_gpu + ["memory" if has_peak else "keeps"] * has_memory + ["calls"]
     has_limits = "self_limit_ns" in tree.columns
     has_flops = not has_limits and any(tree.column("self_flops"))
     heading += ["of its limit"] * has_limits + ["FLOPs"] * has_flops
     body = []
-    for item, label, _ in outline(roots, view, whole_ms, compact=True, max_lines=max_lines):
+    for item, label, _ in outline(
+        roots, view, sum(root.times.total for root in roots), compact=True, max_lines=max_lines
+    ):
         ms, cells = item.times, [label, *[ABSENT] * 5]
         if ms.is_measured or not on_gpu:
             own = number(ms.own) if item.calls and not item.is_rest else ""
@@ -99,15 +110,17 @@ def _against_limit(item: Item, is_gpu_bound: bool) -> str:
 
 def ops_table(tree: Tree, view: View, focus: Sequence[str] | None = None) -> list[Line]:
     on_gpu = bool(tree.gpu_steps)
-    roots = outermost(call_items(tree), focus)
+    roots = call_items(tree)
     whole_ms = sum(root.times.total for root in roots)
+    roots = outermost(roots, focus)
     columns = shown_columns(tree)
     flops, allocated = columns.get("flops"), columns.get("cuda_alloc_bytes" if on_gpu else "cpu_alloc_bytes")
-    heading = [f"Operators, {plural(tree.steps, f'{tree.phase} step')}", "CUDA" if on_gpu else "CPU", "%"]
+    heading = [f"Operators, {plural(tree.steps, f'{tree.phase} step')}", "CUDA" if on_gpu else "CPU"]
+    heading += ["% of step" if focus else "%"]
     heading += ["CPU" if on_gpu else "self", "calls"]
     heading += ["FLOP/s"] * bool(flops) + ["allocated"] * bool(allocated)
     body = []
-    for item, label, _ in outline(roots, view, whole_ms, max_lines=14):
+    for item, label, _ in outline(roots, view, sum(root.times.total for root in roots), max_lines=14):
         total, op = item.times.total, item.row and item.row.op
         name = f"{label} {op.shapes}" if op and op.shapes else label
         host = "" if op and op.kernel else number(item.cpu.total if on_gpu else item.cpu.own)

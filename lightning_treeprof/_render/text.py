@@ -1,36 +1,37 @@
-"""A report's text: what to look at first, then the trees."""
+"""A report's text: what to fix, where the time goes, and then the trees."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rich.cells import cell_len
-
 from .._analysis.analysis import Analysis, analyse
-from .._analysis.findings import Finding
+from .._analysis.weighing import busy_ms
 from .._figures import number, plural
-from .._record.model import STEP_PHASES, Record, Spread, View, file_and_line
+from .._record.model import STEP_PHASES, Record, Spread, View
 from . import tables
 from .diagnoses import diagnosis_lines
-from .header import header_lines, remark_lines
-from .lines import WIDTH, Line, joined, plain, printable, shorten, table, wrapped
+from .header import header_lines, idle_lines, model_lines, remark_lines
+from .lines import Line, joined, plain, table, wrapped
+from .sums import sum_lines
 from .workers import worker_tables
 
-_TITLE_WIDTH, _LEAST_TITLE_WIDTH = 58, 40
-_SCREEN_LINES = 44
+_SCREEN_LINES = 42
 
 
 class _Sizes(NamedTuple):
     """The most rows in each table, at the default view."""
 
+    sums: int
     steps: int
     other_phase: int
     workers: tuple[int, ...]
+    # Another phase has a table from this share of the epoch, or if a diagnosis is about it.
+    least_phase_pct: float
 
 
-_ROOMY, _TIGHT = _Sizes(12, 6, (9, 6)), _Sizes(9, 4, (8,))
+_SIZES = _Sizes(5, 12, 6, (9, 6), 5), _Sizes(5, 8, 4, (7,), 10), _Sizes(3, 6, 3, (5,), 25)
 # The modules get the room that is left. With few sizes, an earlier epoch's table need not be made again.
-_MODULE_SIZES = (16, 13, 10, 7)
+_MODULE_SIZES = (16, 13, 10, 7, 5)
 
 
 def report_lines(record: Record, view: View | None = None) -> list[Line]:
@@ -50,21 +51,34 @@ def _lines(analysis: Analysis, view: View, modules_view: View) -> list[Line]:
     # Whoever asks for operators wants more than a screen.
     most = math.inf if any(tree.tree == "ops" for tree in record.trees) else _SCREEN_LINES
     remarks = remark_lines(analysis)
-    for sizes in (_ROOMY, _TIGHT):
+    for sizes in _SIZES:
         above, below = list(_summary(analysis, view, sizes)), list(_elsewhere(analysis, view, sizes))
-        room = most - len(joined([*above, *below, remarks])) - 2
-        if room >= _MODULE_SIZES[-2]:
+        totals = [*_unlike_lines(analysis), *model_lines(record, brief=sizes is not _SIZES[0])]
+        room = most - len(joined([*above, totals, *below, remarks])) - 1
+        if (
+            room >= (_MODULE_SIZES[2] if sizes is _SIZES[0] else _MODULE_SIZES[3])
+            or view.min_pct != View().min_pct
+        ):
             break
     if sampled := analysis.sampled:
         size = next((size for size in _MODULE_SIZES if size <= room), _MODULE_SIZES[-1])
-        above.append(tables.modules_table(record, sampled, modules_view, max_lines=size))
-    return joined([*above, *below, remarks])
+        totals = [*tables.modules_table(record, sampled, modules_view, max_lines=size), *totals]
+    return joined([*above, totals, *below, remarks])
+
+
+def _unlike_lines(analysis: Analysis) -> list[Line]:
+    """A sample that is old or unlucky must not pass for the usual step."""
+    if not (analysis.is_sample_unlike and analysis.sampled and analysis.steps):
+        return []
+    sampled_ms, step_ms = analysis.gpu_ms or busy_ms(analysis.sampled), analysis.steps.step_ms
+    text = f"These times are not typical: they are of a {number(sampled_ms)} ms step, and this epoch's"
+    return [Line(f"{text} take {number(step_ms)} ms.", "yellow")]
 
 
 def _summary(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Line]]:
     yield header_lines(analysis)
     yield diagnosis_lines(analysis.diagnoses)
-    yield _findings(analysis.findings)
+    yield [*sum_lines(analysis, sizes.sums), *idle_lines(analysis)]
     if spread := analysis.record.spread:
         yield spread_lines(spread)
     if steps := analysis.steps:
@@ -74,9 +88,13 @@ def _summary(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Lin
 def _elsewhere(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Line]]:
     """Workers, operators, threads and the other phases."""
     record, everything = analysis.record, view.min_pct == 0
+    diagnosed = {one.place.phase for one in analysis.diagnoses}
     yield from worker_tables(record, view, sizes.workers)
     for tree in record.trees:
         share_pct = 100 * tree.total_ns / (record.wall_ns or 1)
+        least_pct = max(
+            view.min_pct, _SIZES[0].least_phase_pct if tree.phase in diagnosed else sizes.least_phase_pct
+        )
         if tree.tree == "ops":
             yield tables.ops_table(tree, view)
             yield tables.top_ops_table(tree)
@@ -84,41 +102,10 @@ def _elsewhere(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[L
             yield tables.steps_table(analysis, tree, view, sizes.steps)
         elif tree.phase == record.phase or not (everything or tree.phase in (*STEP_PHASES, "between")):
             continue
-        elif tree.tree == "steps" and (everything or share_pct >= max(5, view.min_pct)):
+        elif tree.tree == "steps" and (everything or share_pct >= least_pct):
             yield tables.steps_table(analysis, tree, view, sizes.other_phase)
         elif tree.tree == "sampled" and everything:
             yield tables.modules_table(record, tree, view)
-
-
-def finding_title(finding: Finding, max_width: int = WIDTH) -> str:
-    """The name, with as much of the class and source line as there is room for."""
-    name, row = finding.cost.name, finding.cost.row
-    source = row.source and file_and_line(row.source)
-    about = list(filter(None, [None if row.kind in ("callback", "logger") else row.class_name, source]))
-    titles = (f"{name} ({', '.join(about[first:])})" for first in range(len(about)))
-    return next((title for title in titles if cell_len(title) <= max_width), name)
-
-
-def _findings(findings: list[Finding]) -> list[Line]:
-    if not findings:
-        return []
-    clock = "self CUDA time" if findings[0].clock == "cuda" else "self time"
-    # Titles give up their classes and sources before the evidence gives up a function's name.
-    room = WIDTH - 20 - max(cell_len("; ".join(finding.evidence)) for finding in findings)
-    width = min(_TITLE_WIDTH, max(_LEAST_TITLE_WIDTH, room))
-    body = []
-    for rank, finding in enumerate(findings, 1):
-        name = f"{rank} {finding_title(finding, width)}"
-        body.append(([name, number(finding.cost.ms), f"{finding.pct:.0f}"], "yellow" * finding.is_flagged))
-    heading, *rows = table([f"Look here ({clock})", "ms/step", "%"], body, _TITLE_WIDTH + 16)
-    lines = [heading]
-    for line, finding in zip(rows, findings, strict=True):
-        evidence = list(finding.evidence)
-        while len(evidence) > 1 and cell_len(line.text) + 2 + len("; ".join(evidence)) > WIDTH:
-            evidence.pop()
-        shown = shorten(printable("; ".join(evidence)), WIDTH - 2 - cell_len(line.text))
-        lines.append(Line(f"{line.text}  {shown}".rstrip(), line.style))
-    return lines
 
 
 def spread_lines(spread: Spread) -> list[Line]:

@@ -17,9 +17,10 @@ _LONG_EPOCH_NS = 1_000_000_000
 _FLOOR_SHARE = 0.002
 # Even an early one waits some steps, in which a GPU builds up the backlog that hides a sample's cost.
 _RUN_UP_STEPS = 8
-# Any epoch gets one once its steps prove slower than those of the last sampled epoch.
-_SLOWER_STEPS = 5
+# Any epoch gets one once its steps prove slower, or far faster, than those of the last sampled epoch.
+_CHANGED_STEPS = 5
 _SLOWER_FACTOR, _SLOWER_NS = 1.15, 1_000_000
+_FASTER_FACTOR = 0.6
 # A single step is slow if it takes this multiple of the usual, and this much more.
 _SLOW_FACTOR, _SLOW_NS = 1.25, 5_000_000
 
@@ -41,7 +42,8 @@ class _Series:
     epoch_start: int = 0
     run_up: int = 0
     slow_ns: float = _SLOWER_NS
-    slower_steps: int = 0
+    fast_ns: float = 0.0
+    changed_steps: int = 0
 
 
 class Sampler:
@@ -96,7 +98,7 @@ class Sampler:
             return True
         if series.taken_this_epoch or self._phase != "train":
             return False
-        if series.slower_steps >= _SLOWER_STEPS:
+        if series.changed_steps >= _CHANGED_STEPS:
             return True
         if self._elapsed_ns < series.affordable_at:
             return False
@@ -130,7 +132,7 @@ class Sampler:
             if stepped:
                 self._accumulation, self._accumulated = max(self._accumulation - 1, self._accumulated), 0
         if typical:
-            series.slower_steps = series.slower_steps + 1 if ns > series.slow_ns else 0
+            series.changed_steps = 0 if series.fast_ns <= ns <= series.slow_ns else series.changed_steps + 1
             series.step_ns += (ns - series.step_ns) * (0.1 if series.step_ns else 1)
 
     def sample_done(self, mode: Mode, cost_ns: float) -> None:
@@ -189,7 +191,8 @@ class Sampler:
         for series in self._all.values():
             if series.taken_this_epoch:
                 series.slow_ns = max(_SLOWER_FACTOR * series.step_ns, series.step_ns + _SLOWER_NS)
-            series.taken_this_epoch = series.slower_steps = 0
+                series.fast_ns = min(_FASTER_FACTOR * series.step_ns, series.step_ns - _SLOWER_NS)
+            series.taken_this_epoch = series.changed_steps = 0
             series.run_up = min(_RUN_UP_STEPS, (series.index - series.epoch_start) // 4)
             series.epoch_start = series.index
             series.due.clear()

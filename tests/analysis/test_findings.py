@@ -4,7 +4,7 @@ import jobs
 from jobs import FiveFaults, Job, delay, fit, five_faults, loader
 
 
-def test_five_planted_faults_are_in_the_first_15_lines(clock):
+def test_five_planted_faults_come_before_the_trees(clock):
     report = five_faults()[-1]
     assert [(f["name"], round(f["ms"], 6), f["evidence"]) for f in report.findings] == [
         ("data wait", 13, ["num_workers=0"]),
@@ -14,7 +14,7 @@ def test_five_planted_faults_are_in_the_first_15_lines(clock):
         ("Uploader.on_train_batch_end", 4, []),
     ]
     text = str(report)
-    opening = "\n".join(text.splitlines()[:15])
+    opening = text.partition("Train, all")[0]
     assert all(finding["name"] in opening for finding in report.findings)
     assert "(Block, jobs.py:" in opening
     assert "step 43.6 ms (p95 43.6; epoch 1: 33.8)     46 samples/s" in opening

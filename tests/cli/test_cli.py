@@ -42,7 +42,7 @@ def test_show(slow, treeprof):
     assert treeprof("show", "slow/treeprof/fit-rank0.jsonl", "--epoch", "0", "--rank", "0") == f"{slow[0]}\n"
     focused = treeprof("show", "slow", "--focus", "blocks.6", "--min-pct", "0").split("Modules, ")[1]
     assert [line.lstrip("├└─ ").split()[:2] for line in focused.splitlines()[1:]] == [
-        ["6", "10.2"],
+        ["blocks.6", "10.2"],
         ["linear", "0"],
         ["act", "0"],
     ]
@@ -103,8 +103,8 @@ def test_show_decodes_only_what_it_shows(slow, treeprof, monkeypatch):
         files.add_record(replace(slow[0]._record, epoch=epoch))
     decoded, decode = [], codec.decode
     monkeypatch.setattr(codec, "decode", lambda line: decoded.append(line) or decode(line))
-    assert "fit, epoch 49," in treeprof("show", "long")
-    assert "fit, epoch 7," in treeprof("show", "long", "--epoch", "7")
+    assert "fit, epoch 49 " in treeprof("show", "long")
+    assert "fit, epoch 7 " in treeprof("show", "long", "--epoch", "7")
     assert len(decoded) == 2
 
 
@@ -137,14 +137,14 @@ def test_control_characters_are_escaped_in_csv(tmp_path):
 
 
 def test_diff_of_epochs_and_of_runs(slow, treeprof):
-    epochs = treeprof("diff", "slow").splitlines()
-    assert epochs[0].startswith("step 33.8 -> 43.6 ms (+29.0%")
-    assert [line.split() for line in epochs[3:]] == [
+    epochs = treeprof("diff", "slow")
+    assert epochs.startswith("step 33.8 -> 43.6 ms (+29.0%")
+    assert [line.split() for line in epochs.partition("Self time")[2].splitlines()[1:]] == [
         ["blocks.6", "forward", "0.20", "10.0", "+9.80", "+29.0"]
     ]
     fit(Job(blocks=8), loader(ms=1), default_root_dir="fast")
-    runs = treeprof("diff", "slow", "fast", "--before-epoch", "0").splitlines()
-    assert [line.split()[0] for line in runs[3:6]] == ["data", "blocks.2", "blocks.4"]
+    runs = treeprof("diff", "slow", "fast", "--before-epoch", "0").partition("Self time")[2].splitlines()
+    assert [line.split()[0] for line in runs[1:4]] == ["data", "blocks.2", "blocks.4"]
 
 
 def test_check_allows_for_noise_and_catches_a_slow_block(clock, monkeypatch, treeprof):

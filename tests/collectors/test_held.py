@@ -41,7 +41,7 @@ def test_time_goes_to_the_module_that_launched_the_work(gpu):
         ("0 forward", "cuda"),
         ("2 forward", "cuda"),
     ]
-    assert "Look here (self CUDA time)" in str(report)
+    assert "Where the time goes on the GPU" in str(report)
     assert rows(report, tree="sampled")["Sequential"]["left_bytes"] == 3000
 
 

@@ -13,7 +13,7 @@ FIXTURES = jobs.HERE / "fixtures"
 
 
 def outputs(report):
-    found = {"text": str(report), "rows": report.rows(), "findings": report.findings}
+    found = {"rows": report.rows(), "findings": report.findings}
     for group in ("name", "class", "shape", "stack", "thread"):
         found[f"flat by {group}"] = report.flat(group_by=group, total=True)
     has_ops = any(row["tree"] == "ops" for row in found["rows"])
@@ -21,7 +21,16 @@ def outputs(report):
         report.export("exported", name)
         with open("exported", encoding="utf-8") as file:
             found[name] = file.read()
-    return json.loads(json.dumps(found))
+    return without_judgements(json.loads(json.dumps(found)))
+
+
+def without_judgements(outputs):
+    """Text and findings may improve. What was measured, and the keys of a finding, may not change."""
+    (exported,) = json.loads(outputs["json"])
+    assert exported.pop("findings") == outputs["findings"]
+    exported.pop("diagnoses", None)
+    keys = {tuple(finding) for finding in outputs["findings"]}
+    return outputs | {"text": None, "json": exported, "findings": keys}
 
 
 def test_the_planted_delays_are_there():
@@ -44,7 +53,7 @@ def test_the_planted_delays_are_there():
 @pytest.mark.parametrize("name", ["format-1", "format-1-gpu"])
 def test_every_output_equals_that_of_the_release_that_wrote_it(name):
     released = json.loads(gzip.decompress((FIXTURES / f"outputs-0.1.0/{name}.json.gz").read_bytes()))
-    assert [outputs(report) for report in load(FIXTURES / name)] == released
+    assert [outputs(report) for report in load(FIXTURES / name)] == list(map(without_judgements, released))
 
 
 def test_a_plain_loops_parts_and_earlier_rows_come_from_their_names():

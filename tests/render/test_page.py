@@ -55,7 +55,7 @@ def test_exploring_a_run(clock, visit):
     main(["export", "two", "-o", "page.html"])
     page = visit("page.html")
     assert "epoch 2, rank 0 of 2" in page.inner_text("#header")
-    assert "blocks.6 forward" in page.inner_text("#findings")
+    assert "blocks.6 forward" in page.inner_text("#sums")
     assert (page.locator("#trend .bar").count(), page.locator("#ranks .bar").count()) == (3, 2)
     assert page.locator("#clock option[value=cuda]").is_disabled()
     assert cells(page, "6")[:4] == ["10.0", "22.9", "10.0", "1"]
@@ -83,7 +83,7 @@ def test_exploring_a_run(clock, visit):
     page.locator("#ranks .bar").last.click()
     assert "epoch 0, rank 1 of 2" in page.inner_text("#header")
     page.select_option("#epoch", "1")
-    page.click("#findings >> text=blocks.2 forward")
+    page.click("#sums >> text=blocks.2 forward")
     assert page.inner_text("#body .chosen .name") == "2"
 
 

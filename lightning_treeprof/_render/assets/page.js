@@ -40,7 +40,7 @@ const unique = (values) => [...new Set(values)].sort((a, b) => a - b);
 // A phase has a worker tree for each of its loaders.
 const treeKey = (tree) => `${tree.phase}/${tree.tree}${tree.tree === "worker" ? `/${tree.rows[0][1]}` : ""}`;
 
-// The report: header, findings, trend and ranks
+// The report: header, diagnoses, sums, trend and ranks
 
 function showReport(epoch, rank) {
   const inEpoch = reports.filter((report) => report.epoch === epoch);
@@ -49,7 +49,8 @@ function showReport(epoch, rank) {
   setOptions($("rank"), unique(inEpoch.map((each) => each.rank)).map((n) => [n, n]), report.rank);
   $("header").textContent = report.header.join("\n");
   $("remarks").replaceChildren(...report.remarks.map((text) => element("li", "", text)));
-  showFindings(report.findings);
+  showDiagnoses(report.diagnoses);
+  showSums(report);
   showLoaders(report);
   const trend = reports.filter((each) => each.rank === report.rank && each.step);
   $("trend-section").hidden = !trend.length;
@@ -72,15 +73,28 @@ function treeTitle(tree) {
   return tree.phase === "between" ? "between batches" : `${tree.phase}: ${what} ${tree.steps} step${tree.steps > 1 ? "s" : ""}${from}`;
 }
 
-function showFindings(findings) {
-  $("findings-title").textContent = `Look here (self ${findings[0]?.clock === "cuda" ? "CUDA " : ""}time)`;
-  $("findings").replaceChildren(...findings.map((finding) => {
-    const row = element("tr", finding.flagged ? "flagged" : "");
+function showDiagnoses(diagnoses) {
+  $("diagnoses-title").textContent = diagnoses.length ? "What to fix" : "Nothing to fix stands out.";
+  $("diagnoses").replaceChildren(...diagnoses.map((diagnosis, index) => {
+    const row = element("tr"), words = element("td");
+    words.append(element("b", "", diagnosis.title), element("div", "evidence", diagnosis.evidence), element("div", "", diagnosis.fix));
+    row.append(element("td", "", index + 1), words, element("td", "figure", diagnosis.saves && `saves ${diagnosis.saves}`));
+    row.title = diagnosis.source ?? "";
+    row.onclick = () => reveal(diagnosis);
+    return row;
+  }));
+}
+
+function showSums({ heading, sums, totals }) {
+  $("sums-title").textContent = `${heading}, each step`;
+  $("totals").textContent = totals.join("\n");
+  $("sums").replaceChildren(...sums.map((sum) => {
+    const row = element("tr", sum.flagged ? "flagged" : "");
     row.append(
-      element("td", "", finding.title), element("td", "figure", `${figure(finding.ms)} ms`),
-      element("td", "figure", `${finding.pct.toFixed(0)}%`), element("td", "", finding.evidence.join("; ")),
+      element("td", "", sum.title), element("td", "figure", `${figure(sum.ms)} ms`),
+      element("td", "figure", `${sum.pct.toFixed(0)}%`), element("td", "", sum.evidence.join("; ")),
     );
-    row.onclick = () => reveal(finding);
+    row.onclick = () => reveal(sum);
     return row;
   }));
 }
@@ -253,10 +267,13 @@ function showTree(key) {
   loadTree();
 }
 
-function reveal(finding) {
-  showTree(`${state.report.phase}/${finding.tree}`);
-  const key = finding.path.map((name) => `\0${name}`).join("");
+function reveal(place) {
+  const wanted = treeKey({ ...place, rows: [[-1, place.path[0]]] });
+  if (!state.report.trees.some((tree) => treeKey(tree) === wanted)) return;
+  showTree(wanted);
+  const key = place.path.map((name) => `\0${name}`).join("");
   choose(state.nodes.find((node) => node.key === key));
+  $("table").scrollIntoView({ block: "nearest" });
 }
 
 function choose(node) {

@@ -1,0 +1,59 @@
+"""The part of a text report that says where the time goes."""
+
+from rich.cells import cell_len
+
+from .._analysis.analysis import Analysis
+from .._analysis.costs import CUDA
+from .._analysis.sums import Sum
+from .._figures import number
+from .._record.model import file_and_line
+from .lines import WIDTH, Line, printable, shorten, table
+
+_TITLE_WIDTH, _LEAST_TITLE_WIDTH, _FIGURES_WIDTH = 64, 40, 14
+
+
+def sums_heading(analysis: Analysis) -> str:
+    return "Where the time goes" + " on the GPU" * (analysis.clock == CUDA)
+
+
+def sum_title(one: Sum, max_width: int = WIDTH) -> str:
+    """With as much of the class and source line as there is room for."""
+    source = one.largest.row.source if one.finding else None
+    about = list(filter(None, [one.class_name, source and file_and_line(source)]))
+    titles = (f"{one.title} ({', '.join(about[first:])})" for first in range(len(about)))
+    return next((title for title in titles if cell_len(title) <= max_width), one.title)
+
+
+def sum_evidence(analysis: Analysis, one: Sum) -> list[str]:
+    """The most telling first."""
+    epoch = one.largest.tree.epoch
+    evidence = (
+        list(one.finding.evidence)
+        if one.finding
+        else [f"in epoch {epoch}"] * (epoch != analysis.record.epoch)
+    )
+    return evidence + ([] if one.limit_pct is None else [f"{one.limit_pct:.0f}% of its limit"])
+
+
+def sum_lines(analysis: Analysis, most: int) -> list[Line]:
+    """Rows past `most` are left out, unless they are unusual."""
+    sums = [one for rank, one in enumerate(analysis.sums) if rank < most or one.is_flagged]
+    if not sums:
+        return []
+    notes = [sum_evidence(analysis, one) for one in sums]
+    # Titles give up their classes and sources before the evidence gives up a function's name.
+    room = WIDTH - _FIGURES_WIDTH - 2 - max(cell_len("; ".join(evidence)) for evidence in notes)
+    width = min(_TITLE_WIDTH, max(_LEAST_TITLE_WIDTH, room))
+    body = [
+        ([sum_title(one, width), number(one.ms), f"{one.pct:.0f}"], "yellow" * one.is_flagged) for one in sums
+    ]
+    heading, *rows = table([sums_heading(analysis), "ms/step", "%"], body, width + _FIGURES_WIDTH)
+    lines = [heading]
+    for line, evidence in zip(rows, notes, strict=True):
+        room = WIDTH - 2 - cell_len(line.text)
+        while len(evidence) > 1 and cell_len("; ".join(evidence)) > room:
+            evidence.pop()
+        lines.append(
+            Line(f"{line.text}  {shorten(printable('; '.join(evidence)), room)}".rstrip(), line.style)
+        )
+    return lines

@@ -1,84 +1,81 @@
-"""The guide's job, with five faults planted in it. `--fixed` takes them out.
+"""The guide's job: a small vision transformer, with three common mistakes. `--fixed` mends them.
 
 treeprof run --dirpath runs/slow python examples/slow_job.py
 treeprof run --dirpath runs/fixed python examples/slow_job.py --fixed
 """
 
 import sys
-import time
 from typing import Any
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-FAULTY = "--fixed" not in sys.argv
+FIXED = "--fixed" in sys.argv
+WIDTH, CLASSES = 128, 10
 
 
-def stall(ms: float) -> None:
-    if FAULTY and ms:
-        time.sleep(ms / 1000)
+class Denoise(nn.Module):
+    def forward(self, image: Tensor) -> Tensor:
+        return (
+            nn.functional.pad(image, (1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).flatten(3).median(3).values
+        )
 
 
 class Images(Dataset):
-    def __len__(self) -> int:
-        return 32 * 40
+    def __init__(self) -> None:
+        self.denoise = Denoise()
 
-    def __getitem__(self, index: int) -> Tensor:
-        stall(0.3)
-        return torch.full((256,), index / len(self))
+    def __len__(self) -> int:
+        return 16 * 50
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        label = index % CLASSES
+        return nn.functional.avg_pool2d(self.denoise(torch.randn(3, 64, 64) + label / CLASSES), 2), label
 
 
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(nn.Linear(256, 256), nn.GELU())
-        self.forward_ms = self.backward_ms = 0
+        self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.attention = nn.MultiheadAttention(WIDTH, 4, batch_first=True)
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
 
     def forward(self, x: Tensor) -> Tensor:
-        stall(self.forward_ms)
-        x = x + self.mlp(x)
-        if self.backward_ms:
-            x = SlowGradient.apply(x, self.backward_ms)
-        return x
+        normed = self.norm1(x)
+        x = x + self.attention(normed, normed, normed, need_weights=False)[0]
+        return x + self.mlp(self.norm2(x))
 
 
-class SlowGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, ms: float) -> Tensor:
-        ctx.ms = ms
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        stall(ctx.ms)
-        return gradient, None
-
-
-class Net(L.LightningModule):
+class Classifier(L.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.blocks = nn.Sequential(*(Block() for _ in range(8)))
-        self.blocks[2].forward_ms = 8
-        self.blocks[4].backward_ms = 6
+        self.patches = nn.Conv2d(3, WIDTH, 8, stride=8)
+        self.blocks = nn.Sequential(*(Block() for _ in range(4)))
+        self.head = nn.Linear(WIDTH, CLASSES)
 
-    def on_train_epoch_start(self) -> None:
-        if self.current_epoch == 2:
-            self.blocks[6].forward_ms = 10
-
-    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        return self.blocks(batch).square().mean()
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        tokens = self.blocks(self.patches(batch[0]).flatten(2).transpose(1, 2))
+        return nn.functional.cross_entropy(self.head(tokens.mean(1)), batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=1e-3)
+        return torch.optim.AdamW(self.parameters(), lr=3e-4, fused=True)
 
 
-class Uploader(L.Callback):
-    def on_train_batch_end(self, *_: Any) -> None:
-        stall(4)
+class WeightMonitor(L.Callback):
+    def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, *_: Any) -> None:
+        if not FIXED or trainer.global_step % trainer.log_every_n_steps == 0:
+            weights = torch.cat([weight.detach().flatten() for weight in module.parameters()])
+            module.log("median_weight", weights.abs().median())
 
 
 if __name__ == "__main__":
-    trainer = L.Trainer(max_epochs=3, accelerator="cpu", callbacks=[Uploader()], enable_progress_bar=False)
-    trainer.fit(Net(), DataLoader(Images(), batch_size=32))
+    torch.set_num_threads(1)
+    loader = DataLoader(Images(), batch_size=16, num_workers=1 if FIXED else 0, persistent_workers=FIXED)
+    checkpoints = ModelCheckpoint(every_n_train_steps=50 if FIXED else 2)
+    trainer = L.Trainer(
+        max_epochs=2, accelerator="cpu", callbacks=[WeightMonitor(), checkpoints], enable_progress_bar=False
+    )
+    trainer.fit(Classifier(), loader)

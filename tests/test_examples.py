@@ -31,8 +31,9 @@ def test_quickstart(run):
 
 def test_slow_job(run, monkeypatch):
     monkeypatch.setenv("TREEPROF_RUN", "{}")
-    named = {finding["name"] for finding in run("slow_job.py")[-1].findings}
-    assert {"data wait", "blocks.2 forward", "blocks.4 backward", "blocks.6 forward"} <= named
+    report = run("slow_job.py")[-1]
+    assert rows(report)["callbacks/WeightMonitor.on_train_batch_end"]["cpu_ms"] > 0
+    assert "blocks.*.mlp, 4 layers" in str(report)
 
 
 def test_plain_loop(run):

@@ -37,9 +37,8 @@ def display_lines(
         if tree.tree == name and (items := filtered(outermost(call_items(tree), roots), allow, block))
     ]
     totals = [*idle_lines(analysis), *model_lines(record)]
-    return joined(
-        [header_lines(analysis), diagnosis_lines(analysis.diagnoses), *tables, totals, remark_lines(analysis)]
-    )
+    above = [header_lines(analysis), diagnosis_lines(analysis.diagnoses), totals]
+    return joined([*above, *tables, remark_lines(analysis)])
 
 
 def _tree_table(record: Record, tree: Tree, items: list[Item], view: View) -> list[Line]:

@@ -9,9 +9,10 @@ from .._analysis.gpu_waits import HOST, LAUNCHES, LOADER
 from .._analysis.limits import flops_per_s, mfu_pct, tokens_per_s
 from .._analysis.metrics import samples_per_s
 from .._figures import number, plural, quantity
-from .._record.model import PHASES, WHOLE_STEP, Record, file_and_line
+from .._record.model import PHASES, WHOLE_STEP, Record
 from .lines import WIDTH, Line, printable, shorten, wrapped
 from .memory import memory_alarms, peak_lines
+from .steps import step_remarks
 
 _GAP = " " * 5
 _CAUSES = {LOADER: "the loader", LAUNCHES: "the host launching small kernels", HOST: "host code"}
@@ -104,19 +105,7 @@ def remark_lines(analysis: Analysis) -> list[Line]:
 
 def remarks(analysis: Analysis) -> Iterator[str]:
     found = analysis.remarks
-    # A host that runs ahead of the GPU waits for it all at once, wherever it next synchronizes.
-    doubt = ", perhaps waiting for the GPU" if analysis.is_gpu_bound else ""
-    running = {
-        (row.phase, row.row): f", in {row.function} ({file_and_line(row.source)})"
-        for row in analysis.record.slow_rows
-        if row.source
-    }
-    for slow in found.slow_steps:
-        yield (
-            f"Slow step: {slow.phase} step {slow.step} took {number(slow.ns / 1e6)} ms; "
-            f"{slow.row} took {number(slow.excess_ns / 1e6)} ms more than usual"
-            f"{running.get((slow.phase, slow.row), '')}{doubt}."
-        )
+    yield from step_remarks(analysis)
     if pauses := found.garbage_collection:
         yield (
             f"Garbage collection: {plural(pauses.calls, 'pause')}, "

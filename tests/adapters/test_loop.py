@@ -173,7 +173,7 @@ def test_display_has_totals_averages_and_percentages(shown):
         ({"sort_by": "first"}, "step Net blocks 0 1 backward Net blocks 0"),
         ({"allow": "blocks.0"}, "step Net blocks 0 backward Net blocks 0"),
         ({"block": ["backward", "1"]}, "step Net blocks 0"),
-        ({"roots": "blocks.[12]", "min_pct": 0, "depth": 0}, "1 2 2 1"),
+        ({"roots": "blocks.[12]", "min_pct": 0, "depth": 0}, "blocks.1 blocks.2 blocks.2 blocks.1"),
     ],
 )
 def test_display_options(shown, options, expected):

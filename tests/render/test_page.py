@@ -5,7 +5,7 @@ import shutil
 import jobs
 import pytest
 import worker_jobs
-from jobs import delay, five_faults
+from jobs import Job, delay, five_faults
 from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
@@ -116,6 +116,19 @@ def test_memory_and_flops_have_columns(visit):
     page.fill("#search", "stem")
     assert cells(page, "stem")[-1].strip() == str(2 * 2 * jobs.WIDTH**2)
     assert cells(page, "stem")[-2].endswith("B")
+
+
+def test_diagnoses_lead_the_page_and_open_their_rows(clock, visit):
+    (report,) = jobs.fit(Job(forward={0: 60}), jobs.loader(30), callbacks=[jobs.Uploader(40)])
+    report.export("page.html")
+    page = visit("page.html")
+    diagnosis = next(one for one in report.diagnoses if one["cause"] == "callback")
+    assert page.inner_text("#diagnoses-title") == "What to fix"
+    assert all(diagnosis[key] in page.inner_text("#diagnoses") for key in ("title", "evidence", "fix"))
+    page.get_by_text(diagnosis["title"]).click()
+    assert page.inner_text("#body .chosen .name") == diagnosis["path"][-1]
+    jobs.fit(default_root_dir="healthy")[-1].export("page.html")
+    assert visit("page.html").inner_text("#diagnoses-title") == "Nothing to fix stands out."
 
 
 def test_cuda_times(visit):

@@ -1,4 +1,4 @@
-"""Causes inside the step: the user's Python, one module, debugging aids, pauses, stalls, growth, busy cores."""
+"""Causes inside the step: Python, one module, debugging aids, pauses, stalls, growth and busy cores."""
 
 import gc
 import os

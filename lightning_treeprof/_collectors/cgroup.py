@@ -1,6 +1,8 @@
-"""The CPU quota of a container or batch job, which sees all cores but is stopped past its quota."""
+"""The cores that a job may run on, and its container's quota of them, past which it is stopped."""
 
+import os
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,10 +35,19 @@ def read(path: str | Path) -> str:
         return ""
 
 
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def cpu_quota() -> Quota | None:
     """The tightest of its own group's and of those around it."""
+    return _cpu_quota(ROOT, MEMBERSHIP)
+
+
+@cache
+def _cpu_quota(root: Path, membership: Path) -> Quota | None:
     quotas = []
-    for folder in _folders():
+    for folder in _folders(root, membership):
         for names in _QUOTAS:
             numbers = [int(word) for name in names for word in read(folder / name).split() if word.isdigit()]
             if len(numbers) == 2 and all(numbers):
@@ -44,9 +55,11 @@ def cpu_quota() -> Quota | None:
     return min(quotas, default=None)
 
 
-def _folders() -> Iterator[Path]:
-    for line in read(MEMBERSHIP).splitlines():
+def _folders(root: Path, membership: Path) -> Iterator[Path]:
+    """In a container the root is its own group, whatever name the list gives it."""
+    yield from (root, root / "cpu")
+    for line in read(membership).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or "cpu" in controllers.split(","):
-            top, below = ROOT / "cpu" if controllers else ROOT, Path(group.lstrip("/"))
-            yield from (top / folder for folder in (below, *below.parents))
+            top, below = root / "cpu" if controllers else root, Path(group.lstrip("/"))
+            yield from (top / folder for folder in (below, *below.parents)[:-1])

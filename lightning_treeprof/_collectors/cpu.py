@@ -1,6 +1,5 @@
 """Whether the training thread had a core when it wanted one, by the counts that Linux keeps."""
 
-import os
 import threading
 import time
 from typing import NamedTuple
@@ -43,7 +42,7 @@ class CpuCollector(Collector):
     def flush(self, *, wait: bool) -> None:
         # Both are the calling thread's own, and another thread may make the report.
         self._threads = torch.get_num_threads()
-        self._cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+        self._cores = cgroup.allowed_cores()
 
     def report(self, draft: Draft) -> None:
         if (start := self._start) and (end := self._read()):

@@ -5,6 +5,7 @@ derived, so the sums hold in any record. An `_Array` is stored by position: add 
 defaults.
 """
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
@@ -28,6 +29,11 @@ GPU_BOUND = 0.8
 CONTENDED = 0.1
 # A trend is judged by so many steps at each of its ends.
 TREND_WINDOW = 8
+# The calls of operators that take far longer than their FLOPs and bytes suggest.
+SLOW_OPERATOR = re.compile(
+    r"^(Tensor|torch|functional|_linalg|_fft|_special)\.\w*"
+    r"(sort|topk|kthvalue|median|quantile|unique|multinomial|linalg|svd|inverse|fft|ctc|grid_sample|cdist|poisson)"
+)
 
 Kind = Literal[
     "root", "data", "transfer", "hook", "backward", "optimizer", "callback", "module", "region", "op",
@@ -239,7 +245,7 @@ class SlowRow(_Array, frozen=True):
 
 
 class CallSite(_Array, frozen=True):
-    """A line of the user's that was seen to collect garbage, empty the GPU's cache or wait for the GPU."""
+    """A line of the user's that was seen to collect garbage, empty the GPU's cache, wait for it, or sort."""
 
     phase: str
     row: str

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_treeprof as tp
+from lightning_treeprof._collectors import cgroup
 from lightning_treeprof._collectors.workers import cores
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*multi-threaded")
@@ -130,8 +131,8 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, limit
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
-    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(cgroup, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroup.os, "sched_getaffinity", lambda _: range(8), raising=False)
     with tp.profile() as profile:
         list(jobs.loader(1))
     assert loaders(profile.report)[0].cores == limit

@@ -92,6 +92,15 @@ def test_a_function_that_computes_is_no_fault(clock_with_functions):
     assert not causes(last(Planted(similarity), 20))
 
 
+def test_sorting_is_computing_too():
+    values = torch.rand(100_000)
+
+    def rank(step):
+        values.sort()
+
+    assert "python_code" not in causes(last(Planted(rank), 24))
+
+
 def test_the_same_waste_in_every_block_is_summed(clock):
     report = last(Job(blocks=8, forward=dict.fromkeys(range(8), 2)), max_epochs=2)
     found = only(report, "python_code")
@@ -276,13 +285,13 @@ def test_batches_of_any_length_are_not_growth(clock):
 
 
 @pytest.fixture
-def waiting(clock, monkeypatch):
+def waiting(clock, monkeypatch, tmp_path):
     """Spends time as a thread does that has no core."""
     waited = []
     monkeypatch.setattr(cpu, "thread_times", lambda thread: (clock.ns - sum(waited), sum(waited)))
     monkeypatch.setattr(cpu.time, "process_time_ns", lambda: clock.ns - sum(waited))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
-    monkeypatch.setattr(cgroup, "MEMBERSHIP", "none")
+    monkeypatch.setattr(cgroup, "ROOT", tmp_path / "none")
     return lambda ms: (waited.append(ms * 10**6), delay(ms))
 
 

@@ -1,9 +1,9 @@
-"""The user's lines that were seen to collect garbage, empty the GPU's cache or wait for the GPU."""
+"""The user's lines that were seen to collect garbage, empty the GPU's cache, wait for the GPU, or sort."""
 
 from collections import Counter
 from collections.abc import Iterable
 
-from ..._record.model import CallSite
+from ..._record.model import SLOW_OPERATOR, CallSite
 from .stacks import Function, Origin, Stack
 
 COLLECT = "gc.collect"
@@ -37,7 +37,9 @@ class CallSites:
     def note(self, phase: str, row: str, stacks: Iterable[tuple[Stack, int]], epoch: int) -> None:
         times: Counter[Function] = Counter()
         for stack, ns in stacks:
-            if (call := last_call(stack)) and call.name.endswith(_NOTABLE):
+            if (call := last_call(stack)) and (
+                call.name.endswith(_NOTABLE) or SLOW_OPERATOR.search(call.name)
+            ):
                 times[call] += ns
         if times:
             new = {(phase, f): CallSite(phase, row, f.name, f.source, ns, epoch) for f, ns in times.items()}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...._figures import number
-from ...._record.model import SELF, STEP_PHASES, Path, Record, Row, Tree
+from ...._record.model import SELF, SLOW_OPERATOR, STEP_PHASES, Path, Record, Row, Tree
 from ...costs import CPU, row_name
 from ...growth import growth_of
 from ...metrics import Metrics
@@ -44,7 +44,8 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     pieces += _elsewhere(record, {piece.tree.rows[piece.at].source for piece in pieces})
     groups: dict[str | None, list[_Piece]] = {}
     for piece in pieces:
-        groups.setdefault(piece.tree.rows[piece.at].source, []).append(piece)
+        if not _has_slow_operator(record, piece):
+            groups.setdefault(piece.tree.rows[piece.at].source, []).append(piece)
     for source, group in groups.items():
         first = max(group, key=lambda piece: _epoch_ns(record, piece))
         phase, ns = first.tree.phase, sum(_epoch_ns(record, piece) for piece in group)
@@ -56,14 +57,14 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         row = first.tree.rows[first.at]
         is_function = row.kind == "function"
         name = f"{row.class_name}.forward" if row.kind == "module" else row.name
-        where = row_name(first.tree, first.tree.paths.index(first.owner))
+        where = row_name(first.tree, first.tree.paths.index(first.owner)).removesuffix(" [self]")
         where = f" in {short(where, 40)}" + (f" and {len(group) - 1} more" if len(group) > 1 else "")
         yield Diagnosis(
             "python_code",
             f"{short(name, 40)} is slow" if is_function else f"The Python in {short(name, 40)} is slow",
             (f"It takes {number(ms)} ms a step" if phase in STEP_PHASES else f"It took {duration(1e6 * ms)}")
             + (where if is_function or len(group) > 1 else ", outside the modules that it calls")
-            + ", and is not tensor arithmetic.",
+            + ", far more than its operators need.",
             "Vectorize it, cache its result, or run it less often.",
             Place.of(first.tree, first.at),
             gain_of(record, _saved_ns(metrics, group)),
@@ -131,6 +132,14 @@ def _runs_python(tree: Tree, index: int) -> bool:
 
 def _is_python(function: Row) -> bool:
     return bool(users(function.source)) and not _NOT_PYTHON.fullmatch(function.name)
+
+
+def _has_slow_operator(record: Record, piece: _Piece) -> bool:
+    """Whether a sort or the like, called from its file, takes much of its time."""
+    file = (piece.tree.rows[piece.at].source or "").rpartition(":")[0]
+    sites = (site for site in record.call_sites if site.source.rpartition(":")[0] == file)
+    ms = sum(site.ns for site in sites if SLOW_OPERATOR.search(site.function)) / 1e6
+    return piece.ms / _OVER_COMPUTING < ms < piece.ms * _OVER_COMPUTING
 
 
 def _innermost(tree: Tree, index: int) -> int:

@@ -30,7 +30,8 @@ class Job:
     train: Any
     val: Any = None
     trainer: dict[str, Any] = field(default_factory=dict)
-    epochs: int = 2  # The last one is judged.
+    epochs: int = 2  # The last one is judged. If it is the only one, it includes setting up.
+    timed_epochs: int = 1  # Their mean is taken, for work that only some epochs do.
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,21 @@ class Case:
 
 
 class _Stopwatch(L.Callback):
-    """Times the last epoch, and does not rely on the profiler."""
+    """Times the last epochs, and does not rely on the profiler."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._start = path, 0.0
+    def __init__(self, path: Path, epochs: int) -> None:
+        self._path, self._epochs, self._start = path, epochs, 0.0
+
+    def setup(self, trainer: L.Trainer, module: L.LightningModule, stage: str) -> None:
+        self._start = time.perf_counter()
 
     def on_train_epoch_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        self._start = _now(module)
+        if 0 < trainer.current_epoch == trainer.max_epochs - self._epochs:
+            self._start = _now(module)
 
     def on_train_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if trainer.is_global_zero:
-            self._path.write_text(str(_now(module) - self._start))
+            self._path.write_text(str((_now(module) - self._start) / self._epochs))
 
 
 def _now(module: L.LightningModule) -> float:
@@ -89,7 +94,7 @@ def _fit(fixes: Fixes, folder: Path, under_traceml: bool) -> float:
         "num_sanity_val_steps": 0,
         **job.trainer,
     }
-    options["callbacks"] = [*options.get("callbacks", ()), _Stopwatch(folder / "seconds")]
+    options["callbacks"] = [*options.get("callbacks", ()), _Stopwatch(folder / "seconds", job.timed_epochs)]
     with ExitStack() as stack:
         if under_traceml:
             options["callbacks"].append(stack.enter_context(traceml.watching(folder, options["devices"])))

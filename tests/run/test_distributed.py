@@ -36,6 +36,7 @@ def test_ddp_names_the_rank_with_a_slow_dataset():
     for epoch in (0, 1):
         first, _, slow = by_rank(reports, epoch)
         assert "Straggler: rank 2, in data wait > next(batches)" in str(first)
+        assert "Rank 2 holds the others up" in [one["title"][:26] for one in first.diagnoses]
         waiting = [sum(r["cpu_ms"] for r in rows(x).values() if r["kind"] == "comm") for x in (first, slow)]
         assert waiting[0] > waiting[1] + 20
     assert done.stdout.count("treeprof  fit") == 1
@@ -103,7 +104,9 @@ def record(clock):
 def test_the_spread_and_its_straggler(record):
     spread = spread_of(map(summarize, [record(0), record(1, data=0.5), record(3, block=20)]), 5)
     assert spread.missing == (2, 4)
-    assert spread.straggler == Straggler(3, "blocks.1 forward", "cpu", 20, 0)
+    assert replace(spread.straggler, function=None, source=None) == Straggler(
+        3, "blocks.1 forward", "cpu", 20, 0, 20
+    )
     assert spread.costs[0] == RankCost("step", 10, 10.5, 30, 3)
     assert spread_of(map(summarize, [record(0), record(1, data=0.5)]), 2).straggler is None
 

@@ -123,6 +123,24 @@ def saves_with_each_validation(fixes: Fixes) -> Job:
     return Job(_with_frozen_table(task, 60), task.loader(80), task.loader(1), options)
 
 
+def saves_each_epoch(fixes: Fixes) -> Job:
+    task, options = tasks.images(32), _saving(fixes, every_n_epochs=1)
+    every = options["callbacks"][0].every_n_epochs
+    return Job(_with_frozen_table(task, 200), task.loader(12), None, options, 1 + every, every)
+
+
+def validates_each_epoch(fixes: Fixes) -> Job:
+    task, options = tasks.text(), _validating(fixes, check_val_every_n_epoch=1)
+    every = options["check_val_every_n_epoch"]
+    return Job(Classifier(task.net), task.loader(15), task.loader(250), options, 2 * every, every)
+
+
+def large_hyperparameters(fixes: Fixes) -> Job:
+    task, vocabulary = tasks.text(), {f"token{index}": index for index in range(15_000)}
+    module = WithVocabulary(task.net, vocabulary, ["vocabulary"] * ("logger" in fixes))
+    return Job(module, task.loader(150), epochs=1)
+
+
 def validates_often(task: partial[tasks.Task], batches: int, every: int, fixes: Fixes) -> Job:
     made = task()
     return Job(
@@ -197,6 +215,9 @@ CASES = [
     Case("checkpoint-text", ("checkpoint_saving",), partial(saves_by_steps, _TEXT, 20, 5)),
     Case("checkpoint-tabular", ("checkpoint_saving",), partial(saves_by_steps, _TABULAR, 40, 10)),
     Case("checkpoint-each-validation", ("checkpoint_saving",), saves_with_each_validation),
+    Case("checkpoint-each-epoch", ("checkpoint_saving",), saves_each_epoch),
+    Case("validation-each-epoch", ("validation",), validates_each_epoch),
+    Case("logger-hyperparameters", ("logger",), large_hyperparameters),
     Case("validation-images", ("validation",), partial(validates_often, _IMAGES, 40, 10)),
     Case("validation-text", ("validation",), partial(validates_often, _TEXT, 10, 5)),
     Case("logger-each-step", ("logger",), partial(tracks, _TABULAR, 0.013, 1)),

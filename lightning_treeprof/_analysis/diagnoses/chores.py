@@ -55,6 +55,11 @@ class Chore(NamedTuple):
         return self.tree.rows[self.at]
 
     @property
+    def longest_ns(self) -> float:
+        """Its share of its row's longest call."""
+        return (self.row.max_ns or 0) * self.ns / max(1, self.tree.cpu_ns[self.at])
+
+    @property
     def place(self) -> Place:
         return Place.of(self.tree, self.at)
 
@@ -120,10 +125,16 @@ def total_ns(found: Iterable[Chore]) -> int:
     return sum(chore.ns for chore in found)
 
 
+def costliest_calls(found: list[Chore]) -> tuple[int, int]:
+    """The count and time of the first one's calls, with those in steps that are booked apart."""
+    same = [chore for chore in found if chore.place.path == found[0].place.path]
+    return sum(chore.row.calls for chore in same), total_ns(same)
+
+
 def is_notable(found: list[Chore], least_per_step_ns: float = 1e6) -> bool:
     """Whether they cost enough, and not through one call that was slow by chance."""
     in_steps = [chore for chore in found if chore.tree.phase in STEP_PHASES]
-    recurring_ns = sum(max(0, chore.ns - (chore.row.max_ns or 0)) for chore in in_steps)
+    recurring_ns = sum(max(0, chore.ns - chore.longest_ns) for chore in in_steps)
     steps = max((chore.tree.steps for chore in in_steps), default=0)
     is_steady = recurring_ns >= max(LEAST_NS, least_per_step_ns * (steps - 1))
     return is_steady or total_ns(found) >= max(LEAST_SINGLE_NS, min(least_per_step_ns * steps, 5e9))

@@ -44,7 +44,9 @@ def users(source: str | None) -> str | None:
 
 
 def duration(ns: float) -> str:
-    return f"{number(ns / 1e9)} s" if ns >= 1e9 else f"{number(ns / 1e6)} ms"
+    if ns >= 1e9:
+        return f"{number(ns / 1e9)} s"
+    return f"{ns / 1e6:.0f} ms" if ns >= 1e8 else f"{number(ns / 1e6)} ms"
 
 
 def short(name: str, width: int) -> str:

@@ -171,7 +171,11 @@ def _wrap_next(take: Function) -> Function:
         takes_cpu_time = not loader.workers and loader.usage.batches % _CPU_PERIOD == 1
         cpu_since = thread_time_ns() if takes_cpu_time else 0
         since = collector.clock()
-        batch = take(self)
+        try:
+            batch = take(self)
+        except StopIteration:
+            loader.usage.stop_ns += collector.clock() - since
+            raise
         loader.batch_taken(ns := collector.clock() - since)
         if takes_cpu_time:
             loader.usage.cpu_ns += thread_time_ns() - cpu_since

@@ -39,6 +39,7 @@ class Usage:
     batches: int = 0
     start_ns: int = 0
     wait_ns: int = 0
+    stop_ns: int = 0
     # Of the batches whose CPU time was taken.
     cpu_ns: int = 0
     making_ns: int = 0
@@ -58,6 +59,7 @@ class LoaderState:
         self.usage = Usage()
         self.awaits_first_batch = False
         self.notes: set[str] = set()
+        self._in_thread = False
         self._cores = usable_cores()
         self._log = context.log
 
@@ -80,6 +82,7 @@ class LoaderState:
         if self.awaits_first_batch:
             self.awaits_first_batch = False
             usage.start_ns += ns
+            self._in_thread = get_ident() != self._log.thread
         else:
             usage.wait_ns += ns
 
@@ -131,6 +134,8 @@ class LoaderState:
             batches=usage.batches,
             start_ns=usage.start_ns,
             wait_ns=usage.wait_ns,
+            stop_ns=usage.stop_ns,
+            in_thread=self._in_thread,
             cpu_share=round(usage.cpu_ns / usage.making_ns, 2) if usage.making_ns else None,
         )
 

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 
 from ...._figures import plural
 from ...metrics import Metrics
-from ..chores import LEAST_ONE_OFF_NS, SYMPTOMS, Chore, chores, grouped, is_notable, saved_by, total_ns
+from ..chores import (
+    LEAST_ONE_OFF_NS,
+    SYMPTOMS,
+    Chore,
+    chores,
+    costliest_calls,
+    grouped,
+    is_notable,
+    saved_by,
+    total_ns,
+)
 from ..diagnosis import Diagnosis
 from ..gains import gain_of
 from ..wording import duration, short, users
@@ -24,8 +34,9 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         if not is_notable(found, _LEAST_BAR_NS if is_bar else _LEAST_STEP_NS):
             continue
         ns, saved, culprit = total_ns(found), saved_by(metrics, found), first.culprit
-        calls = max(1, first.row.calls)
-        evidence = f"{first.hook or 'It'} took {duration(first.ns / calls)} a call in {plural(calls, 'call')}"
+        calls, calls_ns = costliest_calls(found)
+        each = duration(calls_ns / max(1, calls))
+        evidence = f"{plural(calls, 'call')} of {first.hook or 'it'} took {each}{' each' * (calls > 1)}"
         evidence += f", {culprit}" if culprit and not is_bar else ""
         evidence += f"; the GPU hides {1 - saved / ns:.0%}." if saved < 0.8 * ns else "."
         yield Diagnosis(

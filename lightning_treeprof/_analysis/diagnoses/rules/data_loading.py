@@ -74,7 +74,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
 
 def _data_row(steps: Tree) -> int:
     """The root in a plain loop that has none."""
-    rows = [n for n, row in enumerate(steps.rows) if row.kind == "data"]
+    rows = [n for n, row in enumerate(steps.rows) if row.kind == "data" or row.part == "data"]
     return max(rows, key=steps.cpu_ns.__getitem__, default=0)
 
 

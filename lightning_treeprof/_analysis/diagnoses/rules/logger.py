@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from ...._figures import plural
 from ...._record.model import Record
 from ...metrics import Metrics
-from ..chores import LEAST_ONE_OFF_NS, SYMPTOMS, Chore, chores, grouped, is_notable, saved_by, total_ns
+from ..chores import (
+    LEAST_ONE_OFF_NS,
+    SYMPTOMS,
+    Chore,
+    chores,
+    costliest_calls,
+    grouped,
+    is_notable,
+    saved_by,
+    total_ns,
+)
 from ..diagnosis import Diagnosis
 from ..gains import gain_of
 from ..wording import duration, less_often, short, users
@@ -24,19 +34,20 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
 
 def _calls(metrics: Metrics) -> Iterator[Diagnosis]:
     record = metrics.record
-    for trigger, found in grouped(filter(_recurs, chores(record, "logger")), _trigger).items():
+    recurring = filter(_recurs, chores(record, "logger"))
+    for trigger, found in grouped(recurring, lambda chore: _trigger(record, chore)).items():
         if not is_notable(found):
             continue
         first, ns = found[0], total_ns(found)
         logger = max(
             first.inner(lambda row: row.kind == "logger") or [first.at], key=first.tree.cpu_ns.__getitem__
         )
-        row, calls = first.tree.rows[logger], first.row.calls
+        row, (calls, calls_ns) = first.tree.rows[logger], costliest_calls(found)
         fix, share = _fix(record, trigger, ns)
         yield Diagnosis(
             "logger",
             f"Logging with {short(row.name, 32)} takes {ns / record.wall_ns:.0%} of the epoch",
-            f"{plural(calls, 'call')} took {duration(first.ns / calls)} each."
+            f"{plural(calls, 'call')} took {duration(calls_ns / calls)} each."
             if calls
             else f"It took {duration(ns)} in all.",
             fix,
@@ -53,11 +64,12 @@ def _recurs(chore: Chore) -> bool:
     return chore.tree.phase != "between" or chore.row.kind != "logger" or "epoch" in chore.hook
 
 
-def _trigger(chore: Chore) -> str:
+def _trigger(record: Record, chore: Chore) -> str:
     if chore.tree.phase == "between":
         return _EPOCH
     if chore.row.name == "log metrics":
-        return _INTERVAL if chore.tree.phase in ("train", "probed") else _EVALUATION
+        phase = record.phase if chore.tree.phase == "probed" else chore.tree.phase
+        return _INTERVAL if phase == "train" else _EVALUATION
     return _INTERVAL if chore.tree.rows[max(0, chore.row.parent)].class_name in _MONITORS else _DIRECT
 
 

@@ -12,7 +12,7 @@ from ..gains import gain_of
 from ..startup import startup_ns
 from ..wording import duration, less_often
 
-# Shares of the epoch from which it is a fault: to validate several times in it, and to validate once.
+# The share of the time from which it is a fault: to validate several times an epoch, and to validate once.
 _LEAST_SHARE, _LEAST_SINGLE_SHARE = 0.25, 0.5
 # What validation may cost at the suggested interval, as a share of the other time.
 _TARGET = 0.15
@@ -25,8 +25,12 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     passes = _passes(record)
     ns = min(record.wall_ns, val.total_ns + _around_ns(record, val))
     epochs = 1 if passes > 1 else record.settings.check_val_every_n_epoch or 1
-    share = ns / (ns + epochs * (record.wall_ns - ns))
-    if ns < LEAST_SINGLE_NS or share < (_LEAST_SHARE if passes > 1 else _LEAST_SINGLE_SHARE):
+    # What it spends on data, metrics, saves and callbacks has causes of its own.
+    parts = metrics.parts("val")
+    own_ns = val.total_ns - 1e6 * val.steps * (parts.get("data", 0.0) + parts.get("callbacks", 0.0))
+    own_ns -= total_ns(chore for chore in chores(record, "logger") if chore.tree is val)
+    share = own_ns / max(1.0, own_ns + epochs * (record.wall_ns - ns))
+    if own_ns < LEAST_SINGLE_NS or share < (_LEAST_SHARE if passes > 1 else _LEAST_SINGLE_SHARE):
         return
     fix, ended = _fix(record, ns, passes, epochs)
     yield Diagnosis(

@@ -19,9 +19,8 @@ WIDTH, CLASSES = 128, 10
 
 class Denoise(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
-        return (
-            nn.functional.pad(image, (1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).flatten(3).median(3).values
-        )
+        patches = nn.functional.pad(image, (1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1)
+        return patches.flatten(3).median(3).values
 
 
 class Images(Dataset):
@@ -33,7 +32,7 @@ class Images(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         label = index % CLASSES
-        return nn.functional.avg_pool2d(self.denoise(torch.randn(3, 64, 64) + label / CLASSES), 2), label
+        return self.denoise(torch.randn(3, 48, 48) + label / CLASSES)[:, 8:40, 8:40], label
 
 
 class Block(nn.Module):

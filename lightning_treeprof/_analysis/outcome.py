@@ -1,5 +1,6 @@
 """What became of an epoch's diagnoses in another epoch, and whether the gain was as predicted."""
 
+import math
 from collections.abc import Sequence
 from operator import attrgetter
 
@@ -9,6 +10,8 @@ from .diagnoses.diagnosis import Diagnosis
 
 # Epochs that differ by more than this in length are compared for equal work.
 _SAME_LENGTH = 0.1
+# It slows whatever else there is, so its gain is of what the other fixes leave.
+_SLOWS_ALL = "cpu_contention"
 
 
 class Outcome:
@@ -18,18 +21,25 @@ class Outcome:
             next((record for record in reversed(run) if record.complete), run[-1]) for run in (before, after)
         )
         self.gone, self.new = list(analyse(self.before).diagnoses), list(analyse(self.after).diagnoses)
-        self.staying: list[Diagnosis] = []  # as they are now
+        self.staying: list[tuple[Diagnosis, Diagnosis]] = []
         for same in (attrgetter("cause", "place"), attrgetter("cause", "place.phase", "source")):
             for now in list(self.new):
                 if then := next((one for one in self.gone if same(one) == same(now)), None):
                     self.gone.remove(then)
                     self.new.remove(now)
-                    self.staying.append(now)
+                    self.staying.append((then, now))
 
     @property
     def predicted_pct(self) -> float | None:
-        gains = [one.gain.pct for one in self.gone if one.gain]
-        return min(100.0, sum(gains)) if gains else None
+        """Of the diagnoses that went away, and of the part that went of those that shrank by half or more."""
+        gains = [(one.cause, one.gain.pct) for one in self.gone if one.gain]
+        scale = 1 - (self.real_pct or 0) / 100
+        for then, now in self.staying:
+            if then.gain and now.gain and (left_pct := scale * now.gain.pct) <= then.gain.pct / 2:
+                gains.append((then.cause, then.gain.pct - left_pct))
+        rest_pct = max(0.0, 100 - sum(pct for cause, pct in gains if cause != _SLOWS_ALL))
+        rest_pct *= math.prod(1 - pct / 100 for cause, pct in gains if cause == _SLOWS_ALL)
+        return 100 - rest_pct if gains else None
 
     @property
     def length_ratio(self) -> float:

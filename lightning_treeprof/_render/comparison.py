@@ -32,15 +32,13 @@ def comparison_lines(comparison: Comparison, outcome: Outcome, limit: int) -> li
 
 
 def _outcome_lines(outcome: Outcome) -> list[Line]:
-    states = (("gone", outcome.gone, "green"), ("stays", outcome.staying, ""), ("new", outcome.new, "red"))
-    body = [
-        ([f"{state:6}{diagnosis_title(one, 80)}", saving(one)], style)
-        for state, diagnoses, style in states
-        for one in diagnoses
-    ]
+    rows = [("gone", one, saving(one), "", "green") for one in outcome.gone]
+    rows += [("stays", now, saving(then), saving(now), "") for then, now in outcome.staying]
+    rows += [("new", one, "", saving(one), "red") for one in outcome.new]
+    body = [([f"{state:6}{diagnosis_title(one, 72)}", *gains], style) for state, one, *gains, style in rows]
     before, after = outcome.before, outcome.after
     epochs = f"epoch {after.epoch}" + f" against {before.epoch}" * (before.epoch != after.epoch)
-    lines = table([f"Diagnoses, {epochs}", "saves"], body)
+    lines = table([f"Diagnoses and their gains, {epochs}", "before", "after"], body)
     if (predicted := outcome.predicted_pct) is not None and (real := outcome.real_pct) is not None:
         times = f"{number(before.wall_ns / 1e9)} -> {number(after.wall_ns / 1e9)} s"
         times += f" for {outcome.length_ratio:.3g} times the work" * (outcome.length_ratio != 1)

@@ -33,8 +33,10 @@ def diagnosis_lines(diagnoses: list[Diagnosis]) -> list[Line]:
         ([f"{rank} {diagnosis_title(one, width)}", saving(one)], "yellow")
         for rank, one in enumerate(diagnoses, 1)
     ]
+    overlap = sum(one.gain.pct for one in diagnoses if one.gain) > 100
+    name = "What to fix" + " (each gain is for that fix alone)" * overlap
     # The gains stand at the right edge, clear of the sentences.
-    heading, *titles = table(["What to fix".ljust(width + 2), "saves"], body)
+    heading, *titles = table([name.ljust(width + 2), "saves"], body)
     lines = [heading]
     for title, one in zip(titles, diagnoses, strict=True):
         together = wrapped(f"  {one.evidence} {one.fix}")

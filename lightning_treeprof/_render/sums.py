@@ -1,5 +1,7 @@
 """The part of a text report that says where the time goes."""
 
+import re
+
 from rich.cells import cell_len
 
 from .._analysis.analysis import Analysis
@@ -9,7 +11,8 @@ from .._figures import number
 from .._record.model import file_and_line
 from .lines import WIDTH, Line, printable, shorten, table
 
-_TITLE_WIDTH, _LEAST_TITLE_WIDTH, _FIGURES_WIDTH = 64, 40, 14
+_TITLE_WIDTH, _LEAST_TITLE_WIDTH, _FIGURES_WIDTH = 56, 30, 14
+_SOURCE = re.compile(r" \([^()]*:\d+\)$")
 
 
 def sums_heading(analysis: Analysis) -> str:
@@ -42,18 +45,23 @@ def sum_lines(analysis: Analysis, most: int) -> list[Line]:
         return []
     notes = [sum_evidence(analysis, one) for one in sums]
     # Titles give up their classes and sources before the evidence gives up a function's name.
-    room = WIDTH - _FIGURES_WIDTH - 2 - max(cell_len("; ".join(evidence)) for evidence in notes)
-    width = min(_TITLE_WIDTH, max(_LEAST_TITLE_WIDTH, room))
+    room = WIDTH - _FIGURES_WIDTH - 2 - max(cell_len("; ".join(evidence[:2])) for evidence in notes)
+    width = min(_TITLE_WIDTH, max(room, _LEAST_TITLE_WIDTH, *(cell_len(one.title) for one in sums)))
     body = [
         ([sum_title(one, width), number(one.ms), f"{one.pct:.0f}"], "yellow" * one.is_flagged) for one in sums
     ]
     heading, *rows = table([sums_heading(analysis), "ms/step", "%"], body, width + _FIGURES_WIDTH)
-    lines = [heading]
-    for line, evidence in zip(rows, notes, strict=True):
-        room = WIDTH - 2 - cell_len(line.text)
-        while len(evidence) > 1 and cell_len("; ".join(evidence)) > room:
-            evidence.pop()
-        lines.append(
-            Line(f"{line.text}  {shorten(printable('; '.join(evidence)), room)}".rstrip(), line.style)
-        )
-    return lines
+    for index, (line, evidence) in enumerate(zip(rows, notes, strict=True)):
+        note = _fitted(evidence, WIDTH - 2 - cell_len(line.text))
+        rows[index] = Line(f"{line.text}  {note}".rstrip(), line.style)
+    return [heading, *rows]
+
+
+def _fitted(evidence: list[str], room: int) -> str:
+    """Source lines go first, and then the last of the evidence."""
+    evidence = list(map(printable, evidence))
+    if cell_len("; ".join(evidence)) > room:
+        evidence = [_SOURCE.sub("", text) for text in evidence]
+    while len(evidence) > 1 and cell_len("; ".join(evidence)) > room:
+        evidence.pop()
+    return shorten("; ".join(evidence), room)

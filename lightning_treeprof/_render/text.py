@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._analysis.analysis import Analysis, analyse
+from .._analysis.functions import without_functions
 from .._analysis.weighing import busy_ms
 from .._figures import number, plural
 from .._record.model import STEP_PHASES, Record, Spread, View
@@ -29,7 +30,7 @@ class _Sizes(NamedTuple):
     least_phase_pct: float
 
 
-_SIZES = _Sizes(5, 12, 6, (9, 6), 5), _Sizes(5, 8, 4, (7,), 10), _Sizes(3, 6, 3, (5,), 25)
+_SIZES = _Sizes(5, 12, 6, (9, 6), 5), _Sizes(5, 8, 4, (7,), 10), _Sizes(3, 7, 3, (5,), 25)
 # The modules get the room that is left. With few sizes, an earlier epoch's table need not be made again.
 _MODULE_SIZES = (16, 13, 10, 7, 5)
 
@@ -82,7 +83,9 @@ def _summary(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Lin
     if spread := analysis.record.spread:
         yield spread_lines(spread)
     if steps := analysis.steps:
-        yield tables.steps_table(analysis, steps, view, sizes.steps)
+        # With little room, the step's parts come before the functions in them.
+        is_brief = sizes is _SIZES[-1]
+        yield tables.steps_table(analysis, without_functions(steps) if is_brief else steps, view, sizes.steps)
 
 
 def _elsewhere(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Line]]:

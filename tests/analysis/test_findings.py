@@ -15,7 +15,7 @@ def test_five_planted_faults_come_before_the_trees(clock):
     ]
     text = str(report)
     opening = text.partition("Train, all")[0]
-    assert all(finding["name"] in opening for finding in report.findings)
+    assert all(name in opening for name in ("data wait", "blocks.6", "blocks.2", "blocks.4", "Uploader"))
     assert "(Block, jobs.py:" in opening
     assert "step 43.6 ms (p95 43.6; epoch 1: 33.8)     46 samples/s" in opening
     assert "─ 0, 1, 3, 5, 7 " in text, "similar siblings fold, and outliers do not"

@@ -101,17 +101,18 @@ def test_diff_sees_in_a_sum_what_is_noise_in_each_row(clock, monkeypatch, treepr
 def test_diff_puts_the_predicted_gain_beside_the_real_one(clock, treeprof):
     def run(name, batches, upload_ms):
         options = {"callbacks": [jobs.Uploader(upload_ms)], "default_root_dir": name}
-        fit(Job(blocks=1, forward={0: 60}), loader(batches), max_epochs=2, **options)
+        fit(Job(forward=dict.fromkeys(range(4), 15)), loader(batches), max_epochs=2, **options)
         return name
 
     slow, fixed, shorter = run("slow", 30, 40), run("fixed", 30, 0), run("shorter", 15, 0)
-    gone, gains = table(treeprof("diff", slow, fixed), "Diagnoses, epoch 1")
-    assert gone.startswith("gone ")
+    gone, *_, gains = table(treeprof("diff", slow, fixed), "Diagnoses and their gains, epoch 1")
+    assert gone.startswith("gone The callback Uploader")
     assert gains == "Predicted gain 40%, real gain 40% (epoch 3.00 -> 1.80 s)."
     assert "real gain 40% (epoch 3.00 -> 0.90 s for 0.5 times the work)" in treeprof("diff", slow, shorter)
     for before, state in ((fixed, "new"), (slow, "stays")):
-        assert [line.split()[0] for line in table(treeprof("diff", before, slow), "Diagnoses")] == [state]
-    assert "Diagnoses" not in treeprof("diff", fixed, shorter)
+        lines = table(treeprof("diff", before, slow), "Diagnoses")
+        assert [line.split()[0] for line in lines if "Uploader" in line] == [state]
+    assert "Predicted" not in treeprof("diff", fixed, shorter)
 
 
 def test_diagnoses_lead_every_output(clock, capsys):

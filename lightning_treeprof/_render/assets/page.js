@@ -90,10 +90,8 @@ function showSums({ heading, sums, totals }) {
   $("totals").textContent = totals.join("\n");
   $("sums").replaceChildren(...sums.map((sum) => {
     const row = element("tr", sum.flagged ? "flagged" : "");
-    row.append(
-      element("td", "", sum.title), element("td", "figure", `${figure(sum.ms)} ms`),
-      element("td", "figure", `${sum.pct.toFixed(0)}%`), element("td", "", sum.evidence.join("; ")),
-    );
+    row.appendChild(element("td", "", sum.title)).append(element("div", "evidence", sum.evidence.join("; ")));
+    row.append(element("td", "figure", `${figure(sum.ms)} ms`), element("td", "figure", `${sum.pct.toFixed(0)}%`));
     row.onclick = () => reveal(sum);
     return row;
   }));

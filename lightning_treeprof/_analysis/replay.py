@@ -24,6 +24,7 @@ _MOST_LATENCY = 1.6
 _LONGEST_RESTART_MS = 0.6
 # A row that proves shorter than its replay keeps this share of its host time. The GPU's may be at fault.
 _LEAST_HOST_SHARE = 0.7
+_LATER_PHASES = ("probed", "val", "between")
 
 
 class Piece(NamedTuple):
@@ -68,12 +69,12 @@ def length_ms(pieces: Sequence[Piece]) -> float:
 
 
 class Replay:
-    def __init__(self, steps: Tree, sampled: Tree) -> None:
+    def __init__(self, steps: Tree, sampled: Tree, most_gpu_ms: float) -> None:
         self.steps, self.sampled = steps, sampled
         self.owners = _owners(steps, sampled)
         self.usual_ms = {path: steps.ms(r.self_ns) for path, r in zip(steps.paths, steps.rows, strict=True)}
         self.parts = dict(zip(steps.paths, steps.parts, strict=True))
-        pieces = self._without_rare_syncs(self._with_mean_gpu_times(self._held_pieces()))
+        pieces = self._without_rare_syncs(self._with_mean_gpu_times(self._held_pieces(), most_gpu_ms))
         self.gpu_ms = sum(piece.gpu_ms for piece in pieces)
         self.pieces = self._with_mean_host_times(pieces)
         self.has_syncs = any(piece.syncs for piece in self.pieces)
@@ -102,14 +103,16 @@ class Replay:
             Piece(row, path, path, self.usual_ms[path]) for row, path in rows if path not in seen
         ]
 
-    def _with_mean_gpu_times(self, pieces: list[Piece]) -> list[Piece]:
+    def _with_mean_gpu_times(self, pieces: list[Piece], most_ms: float) -> list[Piece]:
         """The held step may have had a larger batch than most, or an optimizer's step that most lack."""
         held = _sums((piece.owner, piece.gpu_ms) for piece in pieces)
         times = (self.sampled.ms(max(0, ns or 0)) for ns in self.sampled.self_cuda_ns)
         mean = _sums(zip(self.owners, times, strict=True))
         fitted = {owner: min(max(ms, mean[owner]), _MOST_LATENCY * mean[owner]) for owner, ms in held.items()}
+        scale = min(1.0, most_ms / (sum(fitted.values()) or 1))
         return [
-            p._replace(gpu_ms=p.gpu_ms * fitted[p.owner] / held[p.owner]) if p.gpu_ms else p for p in pieces
+            p._replace(gpu_ms=scale * p.gpu_ms * fitted[p.owner] / held[p.owner]) if p.gpu_ms else p
+            for p in pieces
         ]
 
     def _without_rare_syncs(self, pieces: list[Piece]) -> list[Piece]:
@@ -171,12 +174,15 @@ def replay_of(record: Record, phase: str) -> Replay | None:
     sampled = record.module_tree if phase == record.phase else record.find(phase, "sampled")
     if not (steps and steps.total_ns and sampled and sampled.cuda_ns[0]):
         return None
-    return _replay_of(steps, sampled)
+    # The GPU may finish the steps' work after them, but not after the epoch. Samples that say otherwise
+    # met another process on it.
+    later_ns = sum(tree.total_ns for name in _LATER_PHASES if (tree := record.find(name, "steps")))
+    return _replay_of(steps, sampled, steps.ms(steps.total_ns + later_ns))
 
 
 @lru_cache(maxsize=4)
-def _replay_of(steps: Tree, sampled: Tree) -> Replay:
-    return Replay(without_functions(steps), without_functions(sampled))
+def _replay_of(steps: Tree, sampled: Tree, most_gpu_ms: float) -> Replay:
+    return Replay(without_functions(steps), without_functions(sampled), most_gpu_ms)
 
 
 def recomputed_rows(tree: Tree) -> list[bool]:

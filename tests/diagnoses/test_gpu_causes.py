@@ -109,9 +109,8 @@ def test_a_row_that_mostly_waits_saves_only_the_gap_that_it_makes(gpu):
 
 def test_small_kernels_are_launch_bound_and_slow_host_code_is_not(gpu):
     small = run(gpu, [Layer(gpu, 0.2, 0.02) for _ in range(50)])
-    low, high = small.diagnoses[0]["gain_range_pct"]
-    assert small.diagnoses[0]["cause"] == "launch_bound"
-    assert 50 < low < high <= low + 25
+    low, high = found(small, "launch_bound")["gain_range_pct"]
+    assert 40 < low < high <= low + 25
     assert not found(run(gpu, [Layer(gpu, 20, 1), Layer(gpu, 0.1, 1)]), "launch_bound")
     assert not found(run(gpu, [Layer(gpu, 0.2, 0.02) for _ in range(10)], loader_ms=50), "launch_bound")
 

@@ -140,7 +140,7 @@ def pageable(setup: Setup, fixed: bool, workers: int = 2) -> None:
 
 def eager(setup: Setup, fixed: bool) -> None:
     if fixed:
-        setup.model.net.compile(mode="reduce-overhead")
+        setup.module.net = torch.compile(setup.model.net, mode="reduce-overhead")
 
 
 def unfused(setup: Setup, fixed: bool, kind: Any = torch.optim.AdamW, **options: Any) -> None:
@@ -179,7 +179,8 @@ def keeps_graph(setup: Setup, fixed: bool) -> None:
 def _make(
     build: Callable[[], Model], steps: int, faults: dict[str, Fault], on_gpu: bool, fixes: Fixes
 ) -> Job:
-    model = build()
+    with torch.device("cuda" if on_gpu else "cpu"):
+        model = build()
     module = Classifier(model, partial(torch.optim.AdamW, fused=True))
     setup = Setup(model, module, {"precision": "bf16-mixed" if on_gpu else "32-true", "callbacks": []})
     for cause, fault in faults.items():
@@ -197,34 +198,42 @@ def case(name: str, build: Callable[[], Model], steps: int, *, on_gpu: bool = Tr
 
 
 def _cases() -> Iterator[Case]:
-    yield case("sync-blocks-gpt", partial(gpt, 1024, 8, 16, 512), 40, gpu_sync=checks_blocks)
-    yield case("sync-blocks-resnet", partial(resnet, 50, 96), 30, gpu_sync=checks_blocks)
-    yield case("sync-loss-resnet", partial(resnet, 18, 192), 50, gpu_sync=reads_loss)
-    yield case("sync-norms-gpt", partial(gpt, 1024, 12, 16, 512), 30, gpu_sync=reads_gradient_norms)
-    yield case("sync-mask-mlp", partial(mlp, 2048, 8, 8192), 100, gpu_sync=masks_outputs)
-    yield case("pageable-resnet", partial(resnet, 18, 256), 25, pageable_copy=pageable)
-    yield case("pageable-mlp", partial(mlp, 2048, 8, 8192), 50, pageable_copy=partial(pageable, workers=0))
-    yield case("launch-gpt", partial(gpt, 128, 4, 8, 64), 80, launch_bound=eager)
+    loop, reentrant = partial(unfused, foreach=False), partial(checkpoints, reentrant=True)
+    vit = partial(from_timm, "vit_base_patch16_224")
+    yield case("sync-loss-resnet", partial(resnet, 50, 128), 30, gpu_sync=reads_loss)
+    yield case("sync-norms-gpt", partial(gpt, 1536, 6, 24, 512), 30, gpu_sync=reads_gradient_norms)
+    yield case("sync-norms-vit", partial(vit, 128), 20, gpu_sync=reads_gradient_norms)
+    yield case("sync-blocks-resnet", partial(resnet, 50, 128), 30, gpu_sync=checks_blocks)
+    yield case("sync-loss-mlp", partial(mlp, 4096, 4, 16384), 80, gpu_sync=reads_loss)
+    yield case("pageable-vit", partial(vit, 160), 16, pageable_copy=pageable)
+    yield case("pageable-mlp", partial(mlp, 4096, 16, 8192), 25, pageable_copy=partial(pageable, workers=0))
+    yield case("launch-gpt", partial(gpt, 128, 4, 8, 64), 100, launch_bound=eager)
     yield case("launch-mlp", partial(mlp, 256, 12, 256), 100, launch_bound=eager)
     yield case("launch-resnet", partial(resnet, 18, 32, 112), 80, launch_bound=eager)
-    yield case("unfused-mlp", partial(mlp, 4096, 6, 1024), 80, unfused_optimizer=unfused)
-    loop = partial(unfused, foreach=False)
-    yield case("unfused-loop-gpt", partial(gpt, 1024, 12, 12, 512), 30, unfused_optimizer=loop)
-    yield case("float32-gpt", partial(gpt, 768, 4, 8, 512), 30, float32_matmul=float32)
-    yield case("float32-mlp", partial(mlp, 2048, 8, 4096), 40, float32_matmul=float32)
-    yield case("recompute-gpt", partial(gpt, 1024, 6, 32, 512), 25, recompute=checkpoints)
+    yield case("unfused-mlp", partial(mlp, 8192, 6, 1024), 50, unfused_optimizer=unfused)
+    yield case("unfused-loop-gpt", partial(gpt, 2560, 6, 6, 512), 30, unfused_optimizer=loop)
+    yield case("float32-gpt", partial(gpt, 1536, 3, 8, 512), 16, float32_matmul=float32)
+    yield case("float32-mlp", partial(mlp, 4096, 4, 6144), 20, float32_matmul=float32)
+    yield case("recompute-gpt", partial(gpt, 2048, 4, 24, 512), 25, recompute=checkpoints)
+    yield case("recompute-resnet", partial(resnet, 50, 192), 16, recompute=reentrant)
+    yield case("growth-outputs-gpt", partial(gpt, 2048, 3, 24, 512), 30, memory_growth=keeps_outputs)
+    yield case("growth-graph-resnet", partial(resnet, 18, 384), 30, memory_growth=keeps_graph)
     yield case(
-        "recompute-resnet", partial(resnet, 18, 256), 30, recompute=partial(checkpoints, reentrant=True)
+        "float32-recompute-gpt",
+        partial(gpt, 1024, 4, 16, 512),
+        12,
+        float32_matmul=float32,
+        recompute=checkpoints,
     )
-    yield case("growth-outputs-gpt", partial(gpt, 1024, 4, 32, 512), 40, memory_growth=keeps_outputs)
-    yield case("growth-graph-resnet", partial(resnet, 18, 256), 40, memory_growth=keeps_graph)
-    yield case("healthy-gpu-gpt", partial(gpt, 1024, 6, 32, 512), 30)
-    yield case("healthy-gpu-resnet", partial(resnet, 50, 128), 25)
+    yield case("healthy-gpu-gpt", partial(gpt, 2048, 4, 24, 512), 25)
+    yield case("healthy-gpu-resnet", partial(resnet, 50, 160), 25)
+    yield case("healthy-gpu-vit", partial(vit, 128), 20)
 
     on_cpu = partial(case, on_gpu=False)
     yield on_cpu("recompute-cpu-gpt", partial(gpt, 128, 4, 8, 64), 30, recompute=checkpoints)
-    reentrant = partial(checkpoints, every=2, reentrant=True)
-    yield on_cpu("recompute-cpu-mlp", partial(mlp, 384, 8, 512), 30, recompute=reentrant)
+    yield on_cpu("recompute-cpu-mlp", partial(mlp, 384, 8, 512), 30, recompute=partial(reentrant, every=2))
+    yield on_cpu("recompute-cpu-resnet", partial(resnet, 18, 8, 48), 12, recompute=checkpoints)
+    yield on_cpu("growth-cpu-mlp", partial(mlp, 16, 2, 32768), 60, memory_growth=keeps_outputs)
     yield on_cpu("growth-cpu-gpt", partial(gpt, 32, 1, 32, 64), 60, memory_growth=keeps_graph)
 
 

@@ -11,6 +11,8 @@ from .diagnosis import Gain
 _MARGIN = 0.15
 # A wider range, in points, says too little.
 _WIDEST_PCT = 25.0
+# How far two runs of one job may differ.
+_NOISE_PCT = 3.0
 # Taking this share of a row away takes its synchronizations too.
 _WHOLE_ROW = 0.8
 
@@ -25,6 +27,7 @@ def gain_of(record: Record, ns: float, low_ns: float | None = None, high_ns: flo
 def gain_within(record: Record, ns: float, low_ns: float, high_ns: float) -> Gain:
     """For a fix that swaps kernels for others, whose speed can only be guessed."""
     pct, low, high = gain_of(record, ns, min(ns, low_ns), max(ns, high_ns))
+    low, high = max(0.0, low - _NOISE_PCT), min(100.0, high + _NOISE_PCT)
     scale = min(1.0, _WIDEST_PCT / (high - low + 1e-6))
     return Gain(pct, pct - scale * (pct - low), pct + scale * (high - pct))
 

@@ -2,6 +2,7 @@
 
 import dis
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from ..functions.stacks import OURS, is_users, outwards
 
 # Reading a tensor in these ways is no call that a profile function hears of.
 _CONVERSIONS = ("float", "int", "bool")
-_OPERATIONS = {"POP_JUMP": "a tensor as a condition", "FORMAT_": "formatting a tensor", "SUBSCR": "indexing"}
+_OPERATIONS = {"POP_JUMP": "Testing a tensor", "FORMAT_": "Formatting a tensor", "SUBSCR": "Indexing"}
+_PLAIN_OPERANDS = ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_SLICE")
 
 
 class Site(NamedTuple):
@@ -60,8 +62,11 @@ def _first_read(site: Site) -> tuple[str | None, int]:
     for step in [*(step for step in steps if line <= step.offset <= site.after), *ran]:
         if step.opname == "LOAD_GLOBAL" and step.argval in _CONVERSIONS:
             return f"{step.argval}()", step.offset
+    # No tensor is read in a test for None, nor in indexing by a constant or a slice.
+    plain = {then.offset for step, then in pairwise(steps) if step.opname in _PLAIN_OPERANDS}
+    candidates = [step for step in ran if step.offset not in plain and "NONE" not in step.opname]
     for part, name in _OPERATIONS.items():
-        for step in ran:
-            if part in step.opname and "NONE" not in step.opname:
+        for step in candidates:
+            if part in ("SUBSCR" if step.argrepr == "[]" else step.opname):  # as Python 3.14 has it
                 return name, step.offset
     return None, site.until

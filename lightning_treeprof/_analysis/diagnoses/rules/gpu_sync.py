@@ -8,6 +8,7 @@ from ...metrics import Metrics
 from ...replay import Piece, Replay, delays, replay_of
 from ..diagnosis import Diagnosis, Place
 from ..gains import gain_of
+from ..wording import short
 
 _COPIES = ("to()", "cuda()")
 # A copy that takes less is slow only because it waits.
@@ -57,14 +58,14 @@ def _gpu_sync(metrics: Metrics, replay: Replay, syncs: list[Piece]) -> Diagnosis
     site = max(longest[:_MOST_SITES], key=lambda site: _saved_ns(replay, site))
     first, wait_ms = site[0], sum(waits[id(piece)] for piece in site)
     is_users = first.source is not None and first.call not in _RUNS_THE_LOOP
-    name = first.call if is_users and first.call not in (None, "forward()") else first.row.name[-36:]
+    count = sum(piece.syncs for piece in syncs)
     others = f", at {plural(len(sites), 'place')}" if len(sites) > 1 else ""
     ns = _saved_ns(replay, syncs)
     return Diagnosis(
         "gpu_sync",
-        f"The GPU idles after the host waits for it in {name}",
-        f"The host stops {plural(sum(piece.syncs for piece in syncs), 'time')} a step{others}, which leaves "
-        f"the GPU idle for {number(replay.steps.ms(ns))} ms.",
+        _title(first, is_users),
+        f"The host stops {'once' if count == 1 else plural(count, 'time')} a step{others}, which leaves the "
+        f"GPU idle for {number(replay.steps.ms(ns))} ms.",
         _fix(first, is_users),
         Place(metrics.record.phase, "steps", first.owner),
         gain_of(metrics.record, ns),
@@ -73,10 +74,17 @@ def _gpu_sync(metrics: Metrics, replay: Replay, syncs: list[Piece]) -> Diagnosis
     )
 
 
+def _title(piece: Piece, is_users: bool) -> str:
+    subject = piece.call if is_users and piece.call != "forward()" else None
+    if subject is None:
+        subject = piece.row.module or piece.row.name if piece.row.parent >= 0 else "The loop"
+    return f"{short(subject, 37)} makes the host wait for the GPU"
+
+
 def _fix(piece: Piece, is_users: bool) -> str:
     if piece.call in _COPIES:
         return "Pass non_blocking=True, or keep the tensor on the GPU."
-    if piece.call in ("indexing", "nonzero()", "masked_select()", "unique()"):
+    if piece.call in ("Indexing", "nonzero()", "masked_select()", "unique()"):
         return "Keep shapes fixed: multiply by the mask, or use torch.where."
     if piece.call in ("tensor()", "as_tensor()"):
         return "Make the tensor once, outside the step."
@@ -98,21 +106,27 @@ def _pageable_copy(metrics: Metrics, replay: Replay, copies: list[Piece]) -> Dia
     pins_itself = loader is None or not loader.workers
 
     def pinned(piece: Piece) -> Piece:
+        # What else a transfer's row holds is the staging and freeing of the pageable batch.
+        if piece.row.kind == "transfer" and not pins_itself:
+            piece = piece._replace(host_ms=min(piece.host_ms, _LEAST_COPY_MS))
         if id(piece) not in changed:
             return piece
         host_ms = piece.host_ms + pins_itself * piece.gpu_ms
         return piece._replace(syncs=0, gpu_ms=_PINNED_SHARE * piece.gpu_ms, host_ms=host_ms)
 
+    # One thread pins every batch, and no faster than they are staged now.
+    copy_ms = sum(piece.gpu_ms for piece in copies)
+    pinning_ms = copy_ms + sum(piece.host_ms for piece in replay.pieces if piece.row.kind == "transfer")
+    ns = min(replay.saved_ns(pinned), replay.steps.total_ns - 1e6 * replay.steps.steps * pinning_ms)
     first = max(copies, key=lambda piece: piece.gpu_ms)
     is_users = first.call in _COPIES
     return Diagnosis(
         "pageable_copy",
         "Batches reach the GPU from memory that is not pinned",
-        f"Copying takes {number(sum(piece.gpu_ms for piece in copies))} ms a step, and the host must wait "
-        "for the GPU to do it.",
+        f"Copying takes {number(copy_ms)} ms a step, and makes the host wait for the GPU.",
         f"Try pin_memory=True in the DataLoader{', and copy with non_blocking=True' * is_users}.",
         Place(record.phase, "steps", first.owner),
-        gain_of(record, replay.saved_ns(pinned)),
+        gain_of(record, ns),
         (loader and loader.source) or (first.source if is_users else None),
         ("python_code",) if len(first.owner) > 1 else (),
     )

@@ -5,17 +5,21 @@ from collections.abc import Iterator
 from ...._figures import number
 from ...gpu_waits import LAUNCHES, cause_of
 from ...metrics import Metrics
-from ...replay import Piece, Replay, replay_of
+from ...replay import Piece, Replay, length_ms, replay_of
 from ..diagnosis import Diagnosis, Place
 from ..gains import gain_within
+from ..wording import users
 
-# The host's and the GPU's time in a compiled model, as shares of the eager ones: likely, at worst, at best.
-_WITH_GRAPHS = ((0.15, 0.8), (0.3, 1.0), (0.05, 0.6))
-_WITHOUT_GRAPHS = ((0.65, 0.8), (0.85, 1.0), (0.45, 0.6))
+# A replayed graph costs the host as much as this many operators, and this many more for each parameter.
+_GRAPH_OPERATORS, _PARAMETER_OPERATORS = 25, 0.7
+# Of the eager model's host time: what is left with graphs, for want of those counts, and without graphs.
+_WITH_GRAPHS, _WITHOUT_GRAPHS = 0.3, 0.65
+# A factor on that share, and the share of the GPU's time that fusion leaves: likely, at worst and at best.
+_OUTCOMES = ((1.0, 0.75), (1.5, 1.0), (0.55, 0.55))
 # Compiling is not worth its trouble unless launching alone costs this share of the step.
 _LEAST_SHARE = 0.15
 # Host time beyond this for each operator is not launching.
-_MOST_MS_AN_OPERATOR = 0.1
+_MOST_MS_AN_OPERATOR = 0.15
 
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
@@ -41,9 +45,12 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
 
     is_compiled = 2 * sum(p.host_ms for p in pieces if p.row.compiled) > host_ms
     has_fixed_shapes = record.work is None or record.work.holds
-    if saved_ns(0.0, 1.0) < _LEAST_SHARE * replay.steps.total_ns or (is_compiled and not has_fixed_shapes):
+    if _lost_share(replay, changed, launching) < _LEAST_SHARE or (is_compiled and not has_fixed_shapes):
         return
-    shares = _WITH_GRAPHS if has_fixed_shapes else _WITHOUT_GRAPHS
+    left = _WITH_GRAPHS if has_fixed_shapes else _WITHOUT_GRAPHS
+    if has_fixed_shapes and operators > 0 and (tensors := sum(g.tensors for g in record.optimizers)):
+        left = (_GRAPH_OPERATORS + _PARAMETER_OPERATORS * tensors) / operators
+    gains = (saved_ns(min(1.0, left * factor), 1.0 if is_compiled else gpu) for factor, gpu in _OUTCOMES)
     what = f"{operators:,.0f} operators" if operators > 0 else "the model's kernels"
     how = 'torch.compile(model, mode="reduce-overhead")' if has_fixed_shapes else "torch.compile(model)"
     model = next((row for row in sampled.rows if row.kind == "module"), None)
@@ -53,9 +60,18 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         f"It takes {number(host_ms)} ms a step to launch {what}, which the GPU runs in {number(gpu_ms)} ms.",
         f"Try {how}, or a larger batch.",
         Place.of(replay.steps),
-        gain_within(record, *(saved_ns(host, 1.0 if is_compiled else gpu) for host, gpu in shares)),
-        model.source if model and model.source and "-packages" not in model.source else None,
+        gain_within(record, *gains),
+        users(model.source) if model else None,
     )
+
+
+def _lost_share(replay: Replay, launches: set[int], share: float) -> float:
+    """Of the step. Launching that only a synchronization exposes is that one's fault, and is left out."""
+    pieces = [piece._replace(syncs=0) for piece in replay.pieces]
+    faster = [
+        p._replace(host_ms=p.host_ms * (1 - share * (id(p) in launches)), syncs=0) for p in replay.pieces
+    ]
+    return (length_ms(pieces) - length_ms(faster)) / (replay.step_ms or 1)
 
 
 def _launches(replay: Replay, piece: Piece) -> bool:

@@ -6,6 +6,7 @@ from ...._figures import quantity
 from ...memory import ALLOCATED, RESIDENT, growth_of, leaking_row
 from ...metrics import Metrics
 from ..diagnosis import Diagnosis, Place
+from ..wording import users
 
 # Slower growth, such as that of a list of losses, takes days to matter.
 _LEAST_BYTES_A_STEP = 20_000
@@ -35,5 +36,5 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         "Detach what you keep across steps, or keep only a sum of it.",
         Place.of(tree, tree.paths.index(row.path) if row and row.path in tree.paths else 0),
         None,
-        row.source if row else None,
+        users(row.source) if row else None,
     )

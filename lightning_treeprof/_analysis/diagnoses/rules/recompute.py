@@ -9,6 +9,7 @@ from ...metrics import Metrics
 from ...replay import recomputed_rows, replay_of
 from ..diagnosis import Diagnosis, Place
 from ..gains import gain_of
+from ..wording import users
 
 # Of the device's memory. The context and the allocator's fragments take the rest.
 _USABLE = 0.85
@@ -23,11 +24,11 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         ms = max(sum(piece.gpu_ms for piece in pieces), sum(piece.host_ms for piece in pieces))
         ns = replay.saved_ns(lambda p: p._replace(host_ms=0.0, gpu_ms=0.0, syncs=0) if p.is_recomputed else p)
     else:
-        ms = _host_ms(metrics, steps, sampled, again)
+        ms = _host_ms(metrics, sampled, again)
         ns = 1e6 * ms * steps.steps
     top = again.index(True)
     layers = _outermost_calls(sampled, again)
-    sources = [row.source for row in layers if row.source and "-packages" not in row.source]
+    sources = [row.source for row in layers if users(row.source)]
     yield Diagnosis(
         "recompute",
         "Activation checkpointing repeats forward work",
@@ -50,7 +51,7 @@ def _outermost_calls(tree: Tree, again: list[bool]) -> list[Row]:
     return found
 
 
-def _host_ms(metrics: Metrics, steps: Tree, sampled: Tree, again: list[bool]) -> float:
+def _host_ms(metrics: Metrics, sampled: Tree, again: list[bool]) -> float:
     costs = metrics.costs(CPU).values()
     names = {path for path, is_again in zip(sampled.paths, again, strict=True) if is_again}
     return sum(cost.ms for cost in costs if cost.tree.paths[cost.index] in names)

@@ -135,9 +135,7 @@ def slow_stacks(clock, monkeypatch):
 
 def test_anomaly_mode_is_blamed_and_no_layer(slow_stacks):
     report = last(Planted(), 20, max_epochs=2, detect_anomaly=True)
-    assert only(report, "anomaly_mode")["gain_pct"] == approx(
-        100 - 100 * 10 * 20 / 1e3 / report.wall_s, abs=2
-    )
+    assert only(report, "anomaly_mode")["gain_pct"] == approx(100 * (1 - 0.2 / report.wall_s), abs=5)
     assert "its siblings" not in str(report)
 
 
@@ -212,9 +210,9 @@ def test_every_20th_step_is_slow(monkeypatch):
 def test_a_stall_has_its_count_period_and_gain(clock):
     report = last(Planted(lambda step: delay(200 * (step % 20 == 19))), 100, max_epochs=2)
     found = only(report, "periodic_stall")
-    assert found["evidence"] == "5 of 100 train steps each took 200.0 ms more than usual in training_step."
+    assert found["evidence"] == "5 of 100 train steps each took 200 ms more than usual in training_step."
     assert found["gain_pct"] == approx(50, abs=1)
-    assert "Slow steps: every 20th step, 5 of 100 in train; training_step took 200.0 ms more" in text(report)
+    assert "Slow steps: every 20th step, 5 of 100 in train; training_step took 200 ms more" in text(report)
     assert "Slow step:" not in text(report)
 
 

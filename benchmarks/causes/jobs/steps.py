@@ -104,7 +104,7 @@ def collect(module: Classifier, logits: Tensor, targets: Tensor) -> None:
 
 
 def collect_now_and_then(module: Classifier, logits: Tensor, targets: Tensor) -> None:
-    if module.global_step % 25 == 24:
+    if module.global_step % 25 == 12:
         gc.collect()
 
 
@@ -139,7 +139,7 @@ def dump_history(module: Classifier, logits: Tensor, targets: Tensor) -> str:
 
 
 def verify_after_warmup(module: Classifier, logits: Tensor, targets: Tensor) -> None:
-    if module.global_step >= 110:
+    if module.global_step >= 95:
         hashlib.sha512(bytes(6_000_000)).digest()
 
 
@@ -151,13 +151,13 @@ class MaskedBlock(Block):
 
 
 class Stage(nn.Module):
-    def __init__(self, inner: nn.Module, checks_rank: bool) -> None:
+    def __init__(self, inner: nn.Module, statistic: Callable[[Tensor], Tensor] | None) -> None:
         super().__init__()
-        self.inner, self.checks_rank = inner, checks_rank
+        self.inner, self.statistic = inner, statistic
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.checks_rank:
-            self.rank = torch.linalg.matrix_rank(x.detach().reshape(256, -1))
+        if self.statistic:
+            self.latest = self.statistic(x.detach())
         return self.inner(x)
 
 
@@ -197,9 +197,16 @@ def masked_block(job: Job, fixed: bool, _: object) -> None:
         job.module.net[2] = MaskedBlock(job.module.net[0].embedding_dim)
 
 
-def checking_stage(job: Job, fixed: bool, _: object) -> None:
-    for n in range(4):
-        job.module.net[n] = Stage(job.module.net[n], checks_rank=n == 2 and not fixed)
+def one_stage_with(statistic: Callable[[Tensor], Tensor]) -> Plant:
+    def plant(job: Job, fixed: bool, _: object) -> None:
+        for n in range(4):
+            job.module.net[n] = Stage(job.module.net[n], statistic if n == 2 and not fixed else None)
+
+    return plant
+
+
+checking_stage = one_stage_with(lambda x: torch.linalg.matrix_rank(x.reshape(256, -1)))
+sorting_stage = one_stage_with(lambda x: x.double().flatten().sort().values[::1000])
 
 
 def anomaly(job: Job, fixed: bool, _: object) -> None:
@@ -223,7 +230,7 @@ def crowded(cores: int, threads: int, neighbours: int) -> Plant:
 def case(
     name: str,
     model: Callable[[], Model],
-    steps: int = 80,
+    steps: int = 40,
     epochs: int = 2,
     on_gpu: bool = False,
     cores: int = 1,
@@ -251,41 +258,46 @@ class _Batches:
         return iter([self.batch] * self.steps)
 
 
-wide_convnet, deep_gpt = partial(convnet, 32, 8, 32), partial(gpt, 32, 8, 2, 32)
-gpu_gpt, gpu_convnet = partial(gpt, 768, 6, 8, 256), partial(convnet, 64, 64, 64, 8)
+wide_convnet, deep_gpt = partial(convnet, 32, 4, 32), partial(gpt, 32, 6, 2, 32)
+narrow_mlp, large_mlp = partial(mlp, 256, 256), partial(mlp, 1024, 256)
+gpu_gpt, gpu_convnet = partial(gpt, 768, 4, 16, 256), partial(convnet, 64, 64, 64, 8)
 
 CASES = [
-    case("python-confusions-gpt", partial(gpt, batch=8), 60, python_code=each_step(count_confusions)),
+    case("python-confusions-gpt", partial(gpt, batch=8), 30, python_code=each_step(count_confusions)),
     case("python-edit-distance-mlp", mlp, python_code=each_step(edit_distance)),
     case("python-deepcopy-convnet", convnet, python_code=each_step(copy_settings)),
-    case("module-mask-gpt", gpt, slow_module=masked_block),
+    case("module-mask-gpt", gpt, 30, slow_module=masked_block),
     case("module-rank-convnet", convnet, slow_module=checking_stage),
-    case("anomaly-gpt", deep_gpt, 25, anomaly_mode=anomaly),
-    case("anomaly-convnet", wide_convnet, 50, anomaly_mode=anomaly),
-    case("anomaly-mlp", mlp, 60, anomaly_mode=anomaly),
-    case("gc-each-step-mlp", mlp, 10, garbage_collection=each_step(collect)),
-    case("gc-now-and-then-gpt", gpt, 100, garbage_collection=each_step(collect_now_and_then)),
+    case("anomaly-gpt", deep_gpt, 12, anomaly_mode=anomaly),
+    case("anomaly-convnet", wide_convnet, 30, anomaly_mode=anomaly),
+    case("anomaly-mlp", narrow_mlp, anomaly_mode=anomaly),
+    case("gc-each-step-mlp", mlp, 4, garbage_collection=each_step(collect)),
+    case("gc-now-and-then-gpt", gpt, 75, garbage_collection=each_step(collect_now_and_then)),
     case("gc-churn-convnet", convnet, garbage_collection=churn),
-    case("stall-compress-mlp", mlp, 100, periodic_stall=each_step(compress_weights)),
-    case("stall-compare-convnet", convnet, 70, periodic_stall=each_step(compare_samples)),
-    case("growth-accuracy-mlp", mlp, 20, 10, growing_step=each_step(running_accuracy)),
-    case("growth-history-gpt", gpt, growing_step=each_step(dump_history)),
-    case("growth-shift-convnet", convnet, 160, 1, growing_step=each_step(verify_after_warmup)),
+    case("stall-compress-mlp", mlp, 80, periodic_stall=each_step(compress_weights)),
+    case("stall-compare-convnet", convnet, 56, periodic_stall=each_step(compare_samples)),
+    case("growth-accuracy-mlp", narrow_mlp, 12, 8, growing_step=each_step(running_accuracy)),
+    case("growth-history-gpt", gpt, 80, growing_step=each_step(dump_history)),
+    case("growth-shift-convnet", convnet, 70, growing_step=each_step(verify_after_warmup)),
     case("cores-neighbour-convnet", convnet, cpu_contention=crowded(1, 1, 1)),
-    case("cores-threads-gpt", gpt, 30, cores=2, cpu_contention=crowded(2, 16, 0)),
-    case("cores-threads-mlp", mlp, 40, cores=2, cpu_contention=crowded(2, 4, 0)),
-    case("cores-shared-mlp", mlp, 20, cores=4, cpu_contention=crowded(4, 4, 2)),
+    case("cores-neighbours-gpt", gpt, 25, cpu_contention=crowded(1, 1, 2)),
+    case("cores-threads-gpt", gpt, 12, cores=2, cpu_contention=crowded(2, 16, 0)),
+    case("cores-threads-mlp", large_mlp, 12, cores=2, cpu_contention=crowded(2, 4, 0)),
+    case("cores-threads-convnet", convnet, 20, cpu_contention=crowded(1, 8, 0)),
+    case("cores-shared-mlp", mlp, 12, cores=2, cpu_contention=crowded(2, 2, 1)),
+    case("cores-shared-convnet", wide_convnet, 10, cores=4, cpu_contention=crowded(4, 4, 1)),
     case(
-        "mixed-stall-python-mlp", mlp, 80,
+        "mixed-stall-python-mlp", mlp, 60,
         python_code=each_step(clean_prompts), periodic_stall=each_step(compress_weights),
     ),
     case(
-        "mixed-anomaly-gc-module-gpt", gpt, 50,
+        "mixed-anomaly-module-gc-gpt", gpt, 25,
         anomaly_mode=anomaly, slow_module=masked_block, garbage_collection=each_step(collect_now_and_then),
     ),
-    case("cuda-empty-cache-gpt", gpu_gpt, 40, on_gpu=True, garbage_collection=each_step(empty_cache)),
-    case("cuda-empty-cache-convnet", gpu_convnet, 40, on_gpu=True, garbage_collection=each_step(empty_cache)),
-    case("cuda-blocking-gpt", gpu_gpt, 40, on_gpu=True, anomaly_mode=launch_blocking),
-    case("cuda-blocking-convnet", gpu_convnet, 40, on_gpu=True, anomaly_mode=launch_blocking),
-    case("cuda-anomaly-gpt", gpu_gpt, 20, on_gpu=True, anomaly_mode=anomaly),
+    case("cuda-empty-cache-gpt", gpu_gpt, 30, on_gpu=True, garbage_collection=each_step(empty_cache)),
+    case("cuda-empty-cache-convnet", gpu_convnet, 30, on_gpu=True, garbage_collection=each_step(empty_cache)),
+    case("cuda-blocking-gpt", gpu_gpt, 30, on_gpu=True, anomaly_mode=launch_blocking),
+    case("cuda-blocking-convnet", gpu_convnet, 30, on_gpu=True, anomaly_mode=launch_blocking),
+    case("cuda-anomaly-gpt", gpu_gpt, 14, on_gpu=True, anomaly_mode=anomaly),
+    case("cuda-module-convnet", gpu_convnet, 30, on_gpu=True, slow_module=sorting_stage),
 ]  # fmt: skip

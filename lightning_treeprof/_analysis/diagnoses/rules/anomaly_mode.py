@@ -9,7 +9,9 @@ from ..diagnosis import Diagnosis, Place
 from ..gains import gain_of
 
 # Checking one node's gradients for NaN, on a CPU and on a GPU; and on a CPU, one byte of them.
-_CHECK_MS, _GPU_CHECK_MS, _CHECK_BYTE_MS = 0.015, 0.06, 2e-7
+_CHECK_MS, _GPU_CHECK_MS, _CHECK_BYTE_MS = 0.04, 0.08, 3.5e-7
+# Keeping and freeing the stacks adds this share to their time.
+_KEEPING_SHARE = 0.1
 # What a launch takes longer when it waits for its kernel.
 _BLOCKING_MS = 0.006
 # Both stop the host at every kernel, which makes any of these seem to be the trouble.
@@ -32,8 +34,10 @@ def _anomaly_mode(metrics: Metrics, steps: Tree, debugging: Debugging) -> Diagno
         checks_ms = nodes * _GPU_CHECK_MS + (metrics.gpu_ms or 0)
     else:
         checks_ms = nodes * _CHECK_MS + _CHECK_BYTE_MS * _gradient_bytes(metrics) * bool(nodes)
-    checks_ms = min(checks_ms, 0.9 * parts.get("backward", 0))
-    saved_ms = min(stacks_ms + checks_ms, steps.step_ms - (metrics.gpu_ms or 0))
+    checks_ms = min(checks_ms / max(0.1, 1 - record.contention), 0.7 * parts.get("backward", 0))
+    rest_ms = max(0.0, steps.step_ms - stacks_ms - parts.get("backward", 0))
+    keeping_ms = min(_KEEPING_SHARE * stacks_ms, 0.6 * rest_ms)
+    saved_ms = min(stacks_ms + keeping_ms + checks_ms, steps.step_ms - (metrics.gpu_ms or 0))
     return Diagnosis(
         "anomaly_mode",
         "Autograd's anomaly detection is on",

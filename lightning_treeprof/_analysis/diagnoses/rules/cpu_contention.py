@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from ...._figures import plural
 from ...._record.model import CpuUse, Record
 from ...metrics import Metrics
+from ..computing import computing_of
 from ..diagnosis import Diagnosis, Place
 from ..gains import gain_of, saved_ns
 
 _LEAST_SHARE, _LEAST_NS = 0.15, 200e6
 # A job that uses this share of its cores has crowded itself out.
 _FULL = 0.75
+# A fast core: its time for an operator, and its FLOPs in a millisecond.
+_OPERATOR_MS, _FLOPS = 0.01, 5e7
 
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
@@ -21,6 +24,8 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     if (advice := _advice(record, cpu)) is None:
         return
     title, fix, share = advice
+    if cpu.threads > 1:
+        share = max(0.0, min(share, 1 - _least_step_ms(metrics, cpu) / (steps.step_ms or 1)))
     host_ms = {path: share * steps.ms(row.self_ns) for path, row in zip(steps.paths, steps.rows, strict=True)}
     saved = saved_ns(metrics, record.phase, host_ms) + share * (record.wall_ns - steps.total_ns)
     yield Diagnosis(
@@ -38,7 +43,7 @@ def _advice(record: Record, cpu: CpuUse) -> tuple[str, str, float] | None:
     """The title, the fix, and the share of the host's time that it saves."""
     waiting = record.contention
     # An operator ends with its slowest thread, so a wait of any one holds up the rest.
-    team = 1 - (1 - waiting) ** min(2, max(1, cpu.threads))
+    team = 1 - (1 - waiting) ** max(1, cpu.threads)
     if cpu.quota and cpu.quota > 0 and (cpu.throttled_ns or 0) >= waiting * cpu.wall_ns / 2:
         cores = max(1, math.floor(cpu.quota))
         fewer = f"Try torch.set_num_threads({cores}), or raise" if cpu.threads > cores else "Raise"
@@ -57,6 +62,14 @@ def _advice(record: Record, cpu: CpuUse) -> tuple[str, str, float] | None:
         "Stop them, or give the job its own cores.",
         waiting,
     )
+
+
+def _least_step_ms(metrics: Metrics, cpu: CpuUse) -> float:
+    """What the step's operators need on the cores that the job gets, since threads that spin hide that."""
+    if metrics.record.device or (computing := computing_of(metrics)) is None:
+        return 0.0
+    cores = max(1.0, cpu.process_ns / cpu.wall_ns)
+    return sum(work.operators * _OPERATOR_MS + work.flops / _FLOPS / cores for work in computing.work)
 
 
 def _workers_ns(record: Record) -> float:

@@ -7,7 +7,6 @@ from ...._record.model import STEP_PHASES, CallSite, Record, Tree
 from ...metrics import Metrics
 from ...stalls import stalls_of
 from ..diagnosis import Diagnosis, Place
-from ..function_rows import place_of
 from ..gains import gain_of, saved_ns
 from ..wording import duration, users
 
@@ -34,13 +33,13 @@ def _collections(metrics: Metrics) -> Iterator[Diagnosis]:
     pauses = [
         (tree, index)
         for tree in record.trees
-        if tree.tree == "steps" and (tree.phase in STEP_PHASES or tree.phase in sites)
+        if tree.tree == "steps" and tree.phase in (*STEP_PHASES, "probed", *sites)
         for index, row in enumerate(tree.rows)
         if row.kind == "gc"
     ]
     if not pauses:
         return
-    tree, index = max(pauses, key=lambda pause: pause[0].cpu_ns[pause[1]])
+    tree, index = max(pauses, key=lambda pause: (pause[0].phase != "probed") * pause[0].cpu_ns[pause[1]])
     ns, site = sum(tree.cpu_ns[index] for tree, index in pauses), sites.get(tree.phase)
     longest_ns = max(tree.rows[index].max_ns or 0 for tree, index in pauses)
     if ns < max(_LEAST_NS, longest_ns * (_LEAST_UNFORCED if not site else 1.5 * (site.phase != "between"))):
@@ -73,10 +72,10 @@ def _emptying(metrics: Metrics, site: CallSite) -> Iterator[Diagnosis]:
         "empty_cache() makes the GPU allocate its memory again",
         f"It took {duration(ns / calls)} a call, waiting for the GPU and freeing what is needed next.",
         "Remove the call: the cache is reused without it.",
-        place_of(tree, index, site.source),
+        Place.of(tree, index),
         gain_of(record, _saved_ns(metrics, tree, index, (1 + _ALLOCATING_SHARE) * ns)),
         users(site.source),
-        ("gpu_sync", "python_code", "callback"),
+        ("gpu_sync", "callback"),
     )
 
 

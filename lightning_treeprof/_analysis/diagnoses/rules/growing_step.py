@@ -13,6 +13,8 @@ from ..gains import gain_of, saved_ns
 from ..wording import short, users
 
 _LEAST_NS = 50e6
+# Such a row may hold other causes beside the one that grows.
+_BROAD_KINDS = ("root", "hook", "region", "backward")
 
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
@@ -36,7 +38,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         Place.of(tree, at),
         gain_of(record, saved_ns(metrics, record.phase, {growth.path: growth.excess_ms})),
         users(row.source) or users(steps.rows[index].source),
-        ("python_code", "slow_module", "callback", "logger"),
+        ("python_code", "slow_module", "callback", "logger") if row.kind not in _BROAD_KINDS else (),
     )
 
 

@@ -138,7 +138,8 @@ def _has_slow_operator(record: Record, piece: _Piece) -> bool:
     """Whether a sort or the like, called from its file, takes much of its time."""
     file = (piece.tree.rows[piece.at].source or "").rpartition(":")[0]
     sites = (site for site in record.call_sites if site.source.rpartition(":")[0] == file)
-    ms = sum(site.ns for site in sites if SLOW_OPERATOR.search(site.function)) / 1e6
+    slow = (site for site in sites if SLOW_OPERATOR.search(site.function) or "empty_cache" in site.function)
+    ms = sum(site.ns for site in slow) / 1e6
     return piece.ms / _OVER_COMPUTING < ms < piece.ms * _OVER_COMPUTING
 
 

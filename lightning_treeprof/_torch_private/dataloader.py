@@ -18,7 +18,7 @@ FETCHES = [
 ]
 # An iterator's method that hands one batch to a worker, as the pair of its number and its indices.
 HAND_OUT = "_try_put_index"
-# Every module's call passes here. Replacing `__call__`, the fallback, takes a millisecond to reach subclasses.
+# Every module's call passes here. The fallback, replacing `__call__`, takes 1 ms to reach subclasses.
 MODULE_CALL = "_call_impl" if "_call_impl" in vars(nn.Module) else "__call__"
 
 _CLASSES = [

@@ -1,6 +1,7 @@
 """Dataloader workers: the worker tree against times that the dataset takes itself, and what it costs."""
 
 import io
+import math
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -157,33 +158,38 @@ def accuracy(make: Callable[[], Dataset[Any]], batches: int) -> dict[str, Any]:
     }
 
 
-def _stamp(_: object) -> tuple[float, bool]:
-    """The time, and whether this batch is being timed."""
-    return time.perf_counter(), hasattr(Compose.__call__, "__wrapped__")
+def _stamp(_: object) -> tuple[float, float, bool]:
+    """The time, the worker's CPU time, and whether this batch is being timed."""
+    return time.perf_counter(), time.process_time(), hasattr(Compose.__call__, "__wrapped__")
 
 
-def slowdown(size: int, batches: int) -> dict[str, float]:
+def slowdown(size: int, seconds: float) -> dict[str, Any]:
     """What the timed batches add, against the run's other batches, which run none of the profiler's code.
 
     One worker sets the pace, so it never waits. Comparing two runs instead would drown 1% in noise.
     """
-    stamps = []
+    stamps: list[tuple[float, float, bool]] = []
     with tp.profile() as profile:
-        for stamp in _loader(Even(size), batches, _stamp, num_workers=1, prefetch_factor=16):
+        for stamp in _loader(Even(size), 10**7, _stamp, num_workers=1, prefetch_factor=8):
             stamps.append(stamp)
             profile.step()
-    # A stamp is taken in mid-batch, so a timed batch's cost lies on both sides of it.
-    spans = [(end - start, before or after) for (start, before), (end, after) in pairwise(stamps)]
-    usual = statistics.mean(seconds for seconds, touched in spans if not touched)
-    extra = sum(seconds - usual for seconds, touched in spans if touched)
-    timed = sum(is_timed for _, is_timed in stamps)
-    return {
-        "batch_ms": 1000 * usual,
-        "seconds": usual * len(spans),
-        "timed_batches": timed,
-        "ms_a_timed_batch": 1000 * extra / timed,
-        "slowdown_pct": 100 * extra / (usual * len(spans)),
-    }
+            if stamp[0] - stamps[0][0] > seconds:
+                break
+    found: dict[str, Any] = {"batches": len(stamps), "timed_batches": sum(stamp[2] for stamp in stamps)}
+    for column, clock in enumerate(("wall", "cpu")):
+        # A stamp is taken in mid-batch, so a timed batch's cost lies on both sides of it.
+        spans: dict[bool, list[float]] = {False: [], True: []}
+        for before, after in pairwise(stamps):
+            spans[before[2] or after[2]].append(after[column] - before[column])
+        usual, touched = statistics.mean(spans[False]), len(spans[True])
+        whole = usual * (len(stamps) - 1)
+        error = statistics.stdev(spans[False]) * math.sqrt(touched + touched**2 / len(spans[False]))
+        found[clock] = {
+            "batch_ms": 1000 * usual,
+            "slowdown_pct": 100 * (sum(spans[True]) - usual * touched) / whole,
+            "standard_error_pct": 100 * error / whole,
+        }
+    return found
 
 
 def start_up(context: str, rounds: int) -> dict[str, float]:
@@ -212,9 +218,9 @@ def main_process() -> dict[str, float]:
 PARTS: dict[str, Callable[[], dict[str, Any]]] = {
     "accuracy-planted": partial(accuracy, Planted, 200),
     "accuracy-planted-short": partial(accuracy, Planted, 10),
-    "slowdown-tiny": partial(slowdown, 8, 10_000),
-    "slowdown-light": partial(slowdown, 30_000, 2_000),
-    "slowdown-heavy": partial(slowdown, 1_500_000, 200),
+    "slowdown-tiny": partial(slowdown, 2_000, 20),
+    "slowdown-light": partial(slowdown, 50_000, 20),
+    "slowdown-heavy": partial(slowdown, 400_000, 20),
     "start-fork": partial(start_up, "fork", 10),
     "start-spawn": partial(start_up, "spawn", 3),
     "main-process": main_process,

@@ -242,7 +242,7 @@ def test_few_batches_of_a_cheap_loader_are_timed(planted):
     dataset = worker_jobs.Watchful(300, Slow(0.1))
     with tp.profile():
         timed = sum(batch[0] for batch in loader(dataset, collate_fn=list))
-    assert 4 <= timed <= 10
+    assert 4 <= timed <= 14
 
 
 def test_a_thread_that_fetches_ahead(planted):

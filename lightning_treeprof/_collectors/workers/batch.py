@@ -22,6 +22,8 @@ from .transforms import Transforms, describe, source_of
 
 # What a row's call costs between a transform's other work, which leaves the caches cold.
 _CALL_NS = 8_000
+# What taking the order and sending the result cost.
+_FIXED_NS = 400_000
 _FETCH_METHODS = ("__getitems__", "__getitem__", "__next__", "__iter__")
 _COMPILED = "A dataset calls compiled code, so its transforms have no rows: timing them would recompile it."
 _OURS = os.path.dirname(__file__) + os.sep
@@ -89,14 +91,15 @@ class _Batch:
     def _result(self, started: int, cpu_started: int) -> Result:
         log = self._log
         if self._functions is not None:
-            return Result(functions=self._functions.result(), cost_ns=log.clock() - started)
+            functions = self._functions.result()
+            return Result((), functions, log.clock() - started - self._functions.undisturbed_ns() + _FIXED_NS)
         timings = {node: t for node, t in log.snapshot().last_step.items() if node.label is not PROFILER}
         # Outside fetching and collation, nothing runs but the profiler.
         timings[log.tree.root].self_ns = 0
         rows, callers = rows_of_timings(log.tree.root, timings, ""), self._transforms.callers
         rows = tuple(replace(row, source=callers.get((row.name, row.source), row.source)) for row in rows)
         wall_ns = log.clock() - started
-        cost_ns = wall_ns - sum(row.self_ns - _CALL_NS * row.calls for row in rows)
+        cost_ns = _FIXED_NS + wall_ns - sum(row.self_ns - _CALL_NS * row.calls for row in rows)
         notes = (_COMPILED,) if self._transforms.has_compiled else ()
         return Result(rows, None, cost_ns, process_time_ns() - cpu_started, wall_ns, notes)
 

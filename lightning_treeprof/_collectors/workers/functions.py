@@ -1,6 +1,7 @@
 """In a worker: which Python functions hold each row's self time, in one batch."""
 
 from collections import Counter, defaultdict
+from functools import cache
 
 from ..._events.call_tree import Frame, Node
 from ..._events.log import Observer
@@ -10,14 +11,18 @@ from ..functions.timer import FunctionTimer, Timed
 from .messages import Functions, FunctionTimes, row_path
 from .transforms import is_librarys
 
-# Starting the timer costs as much as a brief transform, so only its first calls are timed.
-_BRIEF_NS, _BRIEF_CALLS_TIMED = 100_000, 2
+# Starting the timer costs a good part of a brief transform, so only its first calls are timed.
+_BRIEF_NS, _BRIEF_CALLS_TIMED = 1_000_000, 2
+
+# One for the worker's life, since it learns which functions it would slow.
+_timer = cache(FunctionTimer)
 
 
 class RowFunctions(Observer):
     def __init__(self) -> None:
-        self._timer = FunctionTimer()
+        self._timer = _timer()
         self._node: Node | None = None
+        self._is_timing = False
         self._calls: Counter[Node] = Counter()
         # The stack in which each row's latest call began.
         self._around: dict[Node, Stack] = {}
@@ -30,21 +35,29 @@ class RowFunctions(Observer):
         self._node = node
         begins = left is None or not node.is_above(left)
         self._calls[node] += begins
-        if node.depth and not self._has_seen_enough(node) and self._timer.start() and begins:
+        self._is_timing = node.depth > 0 and not self._has_seen_enough(node) and self._timer.start()
+        if self._is_timing and begins:
             self._around[node] = self._timer.around
 
     def _has_seen_enough(self, node: Node) -> bool:
         if node.label.kind != "module" or self._calls[node] <= _BRIEF_CALLS_TIMED:
             return False
-        return self._ns[node] < _BRIEF_NS * _BRIEF_CALLS_TIMED
+        return self._ns[node] < _BRIEF_NS * (self._calls[node] - 1)
 
     def end(self) -> None:
+        if not self._is_timing:
+            return
         self._timer.stop()
+        self._is_timing = False
         if (node := self._node) is not None and (timed := self._timer.take()).ns:
             sums = self._timed[node, self._around.get(node, ())]
             sums.ns.update(timed.ns)
             sums.slowed_ns.update(timed.slowed_ns)
             self._ns[node] += timed.ns.total()
+
+    def undisturbed_ns(self) -> float:
+        """The time of the code that the timer has watched and not slowed."""
+        return sum(t.ns.total() - t.slowed_ns.total() for t in self._timed.values())
 
     def result(self) -> Functions:
         if self._timer.error is not None:

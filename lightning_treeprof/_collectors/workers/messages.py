@@ -55,7 +55,7 @@ class Result(NamedTuple):
 
     rows: tuple[Row, ...] = ()
     functions: Functions | None = None
-    # What the worker spent on timing it; with functions, on the whole batch.
+    # What the worker spent on timing it; with functions, at most.
     cost_ns: float = 0
     # The batch's CPU time and length, with that cost.
     cpu_ns: int = 0

@@ -5,11 +5,11 @@ from enum import Enum
 from ..._options import Options
 
 # Shares of `max_overhead`: of the workers' time for rows and for functions, and of the main process's time.
-_ROWS_SHARE, _FUNCTIONS_SHARE, _MAIN_SHARE = 0.4, 0.15, 0.05
+_ROWS_SHARE, _FUNCTIONS_SHARE, _MAIN_SHARE = 0.3, 0.15, 0.05
 # What a timed batch costs the main process: sending the order, and taking in the result.
 _MAIN_NS = 300_000
 # Timed whatever they cost, as is one in each later pass or epoch.
-_FIRST_BATCHES = 4
+_FIRST_BATCHES, _FIRST_FUNCTION_BATCHES = 4, 2
 # How many batches a worker has been handed and has not returned, by default.
 _IN_FLIGHT = 2
 _GOLDEN = 0.6180339887498949
@@ -27,7 +27,7 @@ class Schedule:
         self._budget = options.max_overhead
         self._period = options.every_n_steps
         self._workers = workers
-        self._orders = 0
+        self._orders = self._function_orders = 0
         # Counts of the batches handed out: now, when rows are next due, functions were timed, the pass began.
         self._batches = self._rows_at = self._functions_at = self._pass_at = 0
         self._forced = _FIRST_BATCHES
@@ -55,13 +55,16 @@ class Schedule:
             self._forced -= 1
             self._rows_at, timed = self._batches + round(self._gap()), Timed.ROWS
         self._orders += 1
+        self._function_orders += timed is Timed.FUNCTIONS
         return timed
 
     def _functions_are_due(self, lacks_functions: bool) -> bool:
         if lacks_functions and self._may_force_functions:
             return self._orders > 0  # Rows come first, if only those of a worker's first batch.
+        if self._function_orders < _FIRST_FUNCTION_BATCHES:
+            return self._forced <= 0
         earned = (self._batches - self._functions_at) * self._batch_ns * self._budget * _FUNCTIONS_SHARE
-        return self._forced <= 0 and 0 < self._functions_ns <= earned
+        return 0 < self._functions_ns <= earned
 
     def _gap(self) -> float:
         if self._period is not None or self._forced > 0:
@@ -82,8 +85,8 @@ class Schedule:
         self._batch_ns += (batch_ns - self._batch_ns) * (0.3 if self._batch_ns else 1)
         self._rows_ns += (cost_ns - self._rows_ns) * (0.3 if self._rows_ns else 1)
 
-    def functions_done(self, whole_ns: float) -> None:
-        self._functions_ns = max(whole_ns - self._batch_ns, whole_ns / 4)
+    def functions_done(self, cost_ns: float) -> None:
+        self._functions_ns = cost_ns
 
     def new_pass(self) -> None:
         """Workers may be handed all of a short epoch's batches before the last epoch is closed."""

@@ -117,6 +117,7 @@ def step_ms(job: Job, steps: int = 12) -> float:
 
 
 def accuracy(job: Job, steps: int) -> dict[str, Any]:
+    gc.collect()  # Building the model leaves a full collection due, which would land anywhere.
     with stopwatch() as spent, tp.profile(job.net) as prof:
         for index in range(steps):
             job.step(index)
@@ -169,7 +170,6 @@ def main() -> None:
             print(json.dumps({"model": model, "variant": variant, **result}), flush=True)
             if options.reports:
                 print(text, flush=True)
-            gc.collect()
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 import lightning_treeprof as tp
 from lightning_treeprof._cli.main import main
 from lightning_treeprof._collectors.memory import collector, recording
+from lightning_treeprof._collectors.memory.allocator import _Layout
 
 TOKENS = torch.arange(BATCH)
 
@@ -296,3 +297,23 @@ def test_compiled_models_and_optimizers():
     memory = assert_parts_add_up(prof.report)
     assert memory["optimizer"] == memory["parameters"] == 4 * (10 * 512 + 1)
     assert memory["activations"] == pytest.approx(4 * 100 * 512, rel=0.05)
+
+
+def test_the_allocators_rounding_is_replayed_from_its_history():
+    mib = 2**20
+    used = {"state": "active_allocated", "size": 8 * mib, "requested_size": 8 * mib - 100}
+    blocks = [{"state": "inactive", "size": 12 * mib}, used]
+    layout = _Layout([{"address": 0, "total_size": 20 * mib, "allocated_size": 8 * mib, "blocks": blocks}])
+
+    def given(address, asked):
+        block = layout.apply({"action": "alloc", "addr": address, "size": asked}, 0)
+        layout.apply({"action": "free_requested", "addr": address, "size": asked}, 1)
+        return block.bytes + block.padding
+
+    assert layout.live[12 * mib].padding == 100
+    assert given(0, 1) == 512
+    assert given(0, 10 * mib + 1) == 10 * mib + 512
+    assert given(0, 11 * mib + 1) == 12 * mib, "the rest is too small to split off"
+    layout.apply({"action": "free_requested", "addr": 12 * mib, "size": 8 * mib - 100}, 2)
+    assert given(0, 11 * mib + 1) == 11 * mib + 512
+    assert given(0, 19 * mib + 1) == 20 * mib

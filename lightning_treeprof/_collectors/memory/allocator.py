@@ -4,6 +4,7 @@ import functools
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
+from collections.abc import Sequence
 from threading import get_ident
 from typing import Any
 
@@ -36,7 +37,7 @@ class AllocatorRecording(Recording):
         self._segments: list[dict[str, Any]] = []
         self._history: list[dict[str, Any]] = []
         # Each with the number of the first move that followed it.
-        self._censuses: list[tuple[float, dict[int, list[Share]]]] = []
+        self._censuses: list[tuple[float, dict[int, Sequence[Share]]]] = []
         self._found: list[Block] = []
         self._failed_at = math.inf
 
@@ -51,7 +52,9 @@ class AllocatorRecording(Recording):
         private.start_recording(MAX_ENTRIES)
 
     def _add_census(self, census: Census, move: float) -> None:
-        self._censuses.append((move, {key.data_ptr(): list(found.values()) for key, found in census.items()}))
+        self._censuses.append(
+            (move, {key.data_ptr(): tuple(found.values()) for key, found in census.items()})
+        )
 
     def _moved(self) -> None:
         private.set_tag(f"{_TAG}{len(self._frames) - 1}")
@@ -179,7 +182,7 @@ class _Layout:
         room = self._limits[index] - address if index < len(self._limits) else size
         return room if size <= room <= size + _LARGE else size
 
-    def label(self, census: dict[int, list[Share]]) -> None:
+    def label(self, census: dict[int, Sequence[Share]]) -> None:
         for address, shares in census.items():
             if address in self.live:
                 self.live[address].shares = shares

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
+from msgspec import Struct
+
 from ..._events.call_tree import Frame, Node
 from ..._events.labels import Label
 from ..._record.model import MEMORY_PARTS, Holder, Memory
@@ -17,8 +19,8 @@ BEFORE = -1
 _HOLDERS_KEPT = 5
 
 
-@dataclass(slots=True, eq=False)
-class Block:
+# Thousands of tracked objects would bring on a full garbage collection.
+class Block(Struct, gc=False, eq=False):
     """Its times are positions among the step's allocations and frees."""
 
     bytes: int

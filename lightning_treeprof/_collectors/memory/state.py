@@ -3,9 +3,10 @@
 import gc
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import nn
 from torch.optim import Optimizer
 
@@ -19,7 +20,7 @@ PARAMETERS, GRADIENTS, OPTIMIZER = "parameters", "gradients", "optimizer"
 ACTIVATIONS, OTHER = "activations", "other"
 
 
-class Share(NamedTuple):
+class Share(Struct, gc=False, frozen=True):
     """One tensor's part of a storage. DDP's gradients and an RNN's weights have one storage among them."""
 
     kind: str

@@ -140,7 +140,8 @@ class TensorRecording(Recording):
         backward = {f.label.module: move for move, f in passed[self._pass_start :] if f.backward}
         optimizer = max((move for move, f in passed if f.label.kind == "optimizer"), default=len(passed) - 1)
         for storage, by_offset in census.items():
-            kind, module, _ = (shares := list(by_offset.values()))[0]
+            shares = tuple(by_offset.values())
+            kind, module = shares[0].kind, shares[0].module
             if (block := self._known(storage)) is None:
                 move = backward.get(module.module if module else None, self._last_backward)
                 born = self._positions[move if kind == GRADIENTS else optimizer]

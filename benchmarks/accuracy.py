@@ -8,7 +8,9 @@ from typing import Any
 
 import lightning_treeprof as tp
 from lightning_treeprof import _torch_private as torch_private
+from lightning_treeprof._collectors.modules import watching
 from lightning_treeprof._collectors.ops.collector import OpsCollector
+from lightning_treeprof._events.step import Mode
 
 from . import kernels, workloads
 
@@ -23,8 +25,11 @@ def sample_cost_ms(job: workloads.Job) -> dict[str, float]:
     """With the GPU drained around every step, so that a step's cost cannot move to its neighbours."""
     import lightning as L
 
+    modes: dict[int, Mode | None] = {}
+
     class Drain(L.Callback):
         def on_train_batch_end(self, *_: Any) -> None:
+            modes.update((len(job.starts) - 1, calls._step.mode) for calls in watching.values())
             workloads.now(job)
 
     run = workloads.fit(
@@ -32,10 +37,13 @@ def sample_cost_ms(job: workloads.Job) -> dict[str, float]:
     )
     # From the step before to the step after, since planning and adding up fall on either side.
     spans = {i: 1000 * (run.starts[i + 2] - run.starts[i - 1]) for i in range(3, len(run.starts) - 2)}
-    usual = statistics.median(ms for i, ms in spans.items() if all(abs(i - s) > 2 for s in run.sampled))
-    samples = [i for i in run.sampled if i >= 2]
-    host, held = ([spans[i] - usual for i in samples[first::2] if i in spans] for first in (2, 3))
-    return {"step": usual / 3, "host": statistics.median(host), "held": statistics.median(held)}
+    near = {i: [modes[other] for other in modes if abs(i - other) <= 2] for i in spans}
+    usual = statistics.median(ms for i, ms in spans.items() if not near[i])
+    host, held = (
+        statistics.median(ms - usual for i, ms in spans.items() if i in modes and near[i] == [mode])
+        for mode in (Mode.HOST, Mode.PROBE)
+    )
+    return {"step": usual / 3, "host": host, "held": held}
 
 
 def _operators(job: workloads.Job) -> dict[str, float]:

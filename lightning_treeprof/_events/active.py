@@ -26,6 +26,8 @@ class RunLog(EventLog):
         self.failed = False
         # Whether an observer emits NVTX ranges for this step, so that annotations need not.
         self.traced = False
+        # How many kernels compiled graphs have launched on observed steps.
+        self.launches = 0
 
     def fail(self, error: Exception) -> None:
         """After a fault of the profiler's the sums cannot be trusted, so the run stops at the next step."""

@@ -42,8 +42,10 @@ def move(log: RunLog, frames: Sequence[Frame]) -> None:
 
 
 def _mark(kernel: int) -> None:
-    if (marks := running.marks) and (frames := marks.moves[kernel]):
-        move(marks.log, frames)
+    if marks := running.marks:
+        if frames := marks.moves[kernel]:
+            move(marks.log, frames)
+        marks.log.launches += 1
 
 
 def _launch(name: str, kernel: Function, /, *args: Any, **kwargs: Any) -> Any:

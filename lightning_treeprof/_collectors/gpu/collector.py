@@ -80,7 +80,7 @@ class GpuCollector(Collector):
         if (now := self._gpu.clock()) >= self._memory_due.get(step.loop, now):
             self._memory_due[step.loop] = now + _MEMORY_PERIOD_NS
             left_bytes = self._left_bytes[step.loop] = {}
-        return HostStep(self._gpu, step.loop, left_bytes)
+        return HostStep(self._gpu, self.context.log, step.loop, left_bytes)
 
     def finish(self, step: Step, timings: Timings, usual_ns: float, cost_ns: float) -> float:
         held, self._held = self._held, None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from ..._events.active import RunLog
 from ..._events.call_tree import Frame, Node
 from ..._events.log import Observer
 from .calibration import Calibration
@@ -25,6 +26,7 @@ class Estimate:
     watch: bool
     queue_ns: float | None = None
     allocations: int = 0
+    launches: int = 0  # by a compiled graph, whose kernels seldom allocate
 
 
 class GpuClock:
@@ -49,21 +51,24 @@ class HostStep(Observer):
     module's forward leaves allocated, and roughly how many kernels an interval has: about one an allocation.
     """
 
-    def __init__(self, gpu: GpuClock, phase: str, left_bytes: dict[Node, int] | None) -> None:
+    def __init__(self, gpu: GpuClock, log: RunLog, phase: str, left_bytes: dict[Node, int] | None) -> None:
+        self._log = log
         self._gpu = gpu
         self._phase = phase
         self._left_bytes = left_bytes
         self._visits: dict[Node, int] = {}
-        # For each event: when it came, the allocator's counts, the new owner, and when that took over.
-        self._events: list[tuple[int, tuple[int, int] | None, Node | None, int]] = []
+        # For each event: when it came, the counts so far, the new owner, and when that took over.
+        self._events: list[tuple[int, tuple[int, int] | None, int, Node | None, int]] = []
 
     def move(self, frame: Frame | None) -> None:
         node = frame.node if frame else None
         now = self._gpu.clock()
         if self._left_bytes is None:
-            self._events.append((now, None, node, now))
+            self._events.append((now, None, self._log.launches, node, now))
         else:
-            self._events.append((now, self._gpu.device.allocated(), node, self._gpu.clock()))
+            self._events.append(
+                (now, self._gpu.device.allocated(), self._log.launches, node, self._gpu.clock())
+            )
         if len(self._events) > MAX_INTERVALS:
             self._learn()
 
@@ -77,7 +82,7 @@ class HostStep(Observer):
     def _learn(self) -> None:
         """All at once, which costs far less than between the model's calls."""
         gpu, visits, left_bytes = self._gpu, self._visits, self._left_bytes
-        for (_, before, node, since), (until, after, _, _) in pairwise(self._events):
+        for (_, before, launched, node, since), (until, after, launches, _, _) in pairwise(self._events):
             if node is None:
                 continue
             visits[node] = visit = visits.get(node, 0) + 1
@@ -87,6 +92,7 @@ class HostStep(Observer):
                 estimate = gpu.remember(key, (ns,), ns > _WATCH_FROM_NS)
             elif ns > _SLOWDOWN_NS + 2 * estimate.host_ns[0] and len(estimate.host_ns) == 1:
                 estimate.host_ns, estimate.watch = (ns,), True
+            estimate.launches = launches - launched
             if before and after and left_bytes is not None:
                 # An optimizer allocates for many tensors with each kernel.
                 estimate.allocations = 0 if node.label.kind == "optimizer" else after[1] - before[1]

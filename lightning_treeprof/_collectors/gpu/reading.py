@@ -65,7 +65,9 @@ class Reading:
             known_ns = 0 if interval.elsewhere else int(estimate.queue_ns or 0)
             timing = timings.get(node) or timing_of(timings, node)
             if known_ns:
-                timing.self_ns += round(calibration.kernel_ns(known_ns, estimate.allocations or 1))
+                timing.self_ns += round(
+                    calibration.kernel_ns(known_ns, max(1, estimate.allocations, estimate.launches))
+                )
             for host_ns in interval.segments[:-1]:
                 self.syncs[node] += 1
                 segments.append((node, host_ns, known_ns, True))

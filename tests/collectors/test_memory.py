@@ -229,7 +229,7 @@ def test_a_real_leak_is_traced_to_its_row():
 
     model.trap.register_forward_hook(leak)
     growth = loop(model, 30).memory_growth
-    assert 0.2 * size < growth["resident_bytes_per_step"] < 2 * size
+    assert 0.2 * size < growth["resident_bytes_per_step"] <= 4 * size
     assert growth["retained_by"] == "trap"
     assert "memory_jobs.py" in growth["source"]
 

@@ -17,6 +17,8 @@ from .state import ACTIVATIONS, GRADIENTS, OTHER, Share
 
 BEFORE = -1
 _HOLDERS_KEPT = 5
+# What the step found allocated. cuBLAS keeps tens of megabytes for each thread that calls it.
+_OLDER = Label("workspaces and older tensors", "root")
 
 
 # Thousands of tracked objects would bring on a full garbage collection.
@@ -80,7 +82,7 @@ class Holdings:
                 amounts[block.shares[0].kind, None] += left
             else:
                 amounts[
-                    ACTIVATIONS if block.is_activation else OTHER, block.frame.node if block.frame else None
+                    ACTIVATIONS if block.is_activation else OTHER, block.frame.node if block.frame else _OLDER
                 ] += left
             amounts[OTHER, None] += block.padding
         return cls(+amounts)
@@ -122,7 +124,9 @@ class Holdings:
             elif node.label.kind == "backward" or node.label.part == "forward":
                 modules.setdefault(("", node.label.kind == "backward"), position)
         for (kind, owner), amount in self.amounts.items():
-            if isinstance(owner, Label):
+            if owner is _OLDER:
+                yield 0, kind, amount
+            elif isinstance(owner, Label):
                 keys = ((path, kind == GRADIENTS) for path in _enclosing(owner.module or ""))
                 yield next((modules[key] for key in keys if key in modules), 0), kind, amount
             else:

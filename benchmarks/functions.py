@@ -1,6 +1,7 @@
 """Function rows: their error on planted functions, the time left unnamed, and what they cost."""
 
 import contextlib
+import gc
 import io
 import logging
 import random
@@ -145,7 +146,7 @@ def _fit(planted: Planted, device: str, folder: str) -> tp.Report:
 
 
 def accuracy(place: str, device: str, folder: str) -> dict[str, Any]:
-    """Each function's error in percent, or None if it has no row. Its true time is its median call's."""
+    """Each function's error in percent of its time in the median step, or None if it has no row."""
     planted = Planted(place)
     report = _plain_loop(planted, device) if place in ("loop", "block") else _fit(planted, device, folder)
     where = {"between": ("between", "steps"), "module": ("train", "sampled")}.get(place, ("train", "steps"))
@@ -154,6 +155,8 @@ def accuracy(place: str, device: str, folder: str) -> dict[str, Any]:
     ]
     result: dict[str, Any] = {"details": str(report)}
     for name, calls in planted.ms.items():
+        size = _BATCH if place == "dataset" else 1
+        calls = [sum(calls[start : start + size]) for start in range(0, len(calls), size)]
         true_ms = statistics.median(calls) * len(calls) / (1 if place in ("between", "block") else _STEPS)
         found = [row["cpu_ms"] for row in rows if row["path"][-1] == name]
         result[f"{name}_pct"] = 100 * (sum(found) / true_ms - 1) if found else None
@@ -220,5 +223,6 @@ def measure(part: str, name: str, device: str) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     torch.set_num_threads(1)
+    gc.freeze()  # A full collection of all that was imported would swamp a timed step.
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         return _PARTS[part](name, device, folder)

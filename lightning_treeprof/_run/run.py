@@ -206,6 +206,7 @@ class Run:
             self._sampler.step_done(now - step.start_ns, step.stepped, not (compiled or step.is_probed))
         if step.observed:
             self._finish_observed(step, usual_ns, now)
+            step.inspectors = ()  # The garbage collector cannot see through a step, and they may keep it.
         if step.counted and self._options.windows:
             self._schedule.after_step(step.loop, step.stepped)
         return step.observed or is_slow or bool(skipped)

@@ -47,6 +47,7 @@ class Loops:
     def install(self) -> None:
         self.run.number_epoch(self.trainer.current_epoch if self.stage == "fit" else 0)
         self.run.hold(*patches.for_trainer(self))
+        self.run.between()
 
     @property
     def folder(self) -> str:

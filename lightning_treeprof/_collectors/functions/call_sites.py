@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..._record.model import CallSite
-from .stacks import Function, Origin, Stack
+from .stacks import COLLECT, Function, Origin, Stack
 
-COLLECT = "gc.collect"
 _WAITS = (
     *(f"Tensor.{name}" for name in ("item", "tolist", "cpu", "nonzero")),
     "torch.nonzero",

@@ -34,7 +34,7 @@ class FunctionCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._steady: defaultdict[str, SteadyFunctions] = defaultdict(SteadyFunctions)
-        self._timer = FunctionTimer(context.log.clock)
+        self._timer = self._new_timer()
         self._timed: TimedStep | None = None
         self._timed_steps = 0
         self._sites = CallSites()
@@ -49,6 +49,9 @@ class FunctionCollector(Collector):
         self._warm_rows: set[Node] = set()
         context.undo.callback(self._sampler.close)
         context.undo.callback(lambda: self._timer.stop())
+
+    def _new_timer(self) -> FunctionTimer:
+        return FunctionTimer(self.context.log.clock, self.context.log.pauses.collecting_ns)
 
     def _can_look(self) -> bool:
         tool = other_tool()
@@ -79,7 +82,7 @@ class FunctionCollector(Collector):
         elif self in step.inspectors and self._can_look():
             self._timed_steps += 1
             if not self._timed_steps % _STEPS_A_TIMER:
-                self._timer = FunctionTimer(self.context.log.clock)
+                self._timer = self._new_timer()
             nodes = self._steady[step.phase].rows_to_time(on_gpu=self._on_gpu)
             self._timed = TimedStep(self.context.log, self._timer, nodes)
         return self._timed

@@ -54,9 +54,9 @@ def _path(stack: Stack, around: Stack, own: Container[str], names_loop: bool) ->
         return inner[:1]
     if any(function.name.endswith(_PLAIN_FUNCTIONS) for function in inner):
         return ()
-    if names_loop and start and stack[start - 1].origin is Origin.LIBRARY:
-        inner = (*(f for f in stack[:start][-2:] if f.origin is Origin.LIBRARY), *inner)
-    return tuple(function for function in inner if not function.file.startswith(_PLAIN_FOLDERS))
+    while names_loop and start and stack[start - 1].origin is Origin.LIBRARY:
+        start -= 1
+    return tuple(function for function in stack[start:] if not function.file.startswith(_PLAIN_FOLDERS))
 
 
 def is_own(function: Function, own: Container[str]) -> bool:

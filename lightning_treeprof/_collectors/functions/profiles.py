@@ -9,7 +9,8 @@ from .naming import Times, added, scaled
 from .stacks import Origin
 
 # Shares still hold for a row that has shrunk or grown by less than these.
-_SHRUNK, _GROWN = 0.4, 1.5
+_SHRUNK, _GROWN, _GROWN_LIBRARY = 0.4, 1.5, 3
+_MOST = 0.8
 # A row that varies by more than this share may have grown by a function that no timed step ran.
 _STEADY, _GROWN_UNSTEADILY = 0.25, 1.1
 # The median of so many timings stands for a row, so that one disturbed step does not count.
@@ -28,6 +29,11 @@ class Profile(NamedTuple):
 
     def is_like(self, ns: float) -> bool:
         return are_alike(self.ns, ns)
+
+    @property
+    def is_librarys(self) -> bool:
+        ns = sum(ns for path, ns in self.times.items() if path and path[0].origin is Origin.LIBRARY)
+        return ns > _MOST * sum(self.times.values())
 
     @property
     def users_ns(self) -> float:
@@ -62,11 +68,13 @@ def estimate(profiles: Sequence[Profile], mean_ns: float, std_ns: float, usual_n
         if varies and (low is not nothing or mean_ns < _SHRUNK * high.ns):
             return added(scaled(_fitted(low, low.ns), 1 - share), scaled(_fitted(high, high.ns), share))
     if near := next((p for p in profiles if _SHRUNK * p.ns <= mean_ns <= _GROWN * p.ns), None):
-        is_steady = std_ns <= _STEADY * mean_ns or near.waits or not near.users_ns
+        is_steady = std_ns <= _STEADY * mean_ns or near.waits or near.is_librarys
         return _fitted(near, mean_ns if is_steady else min(mean_ns, _GROWN_UNSTEADILY * near.ns))
-    # A library's loop does the same in every step, and samples slow it more than they do the user's work.
-    if high is not None and not high.users_ns and not high.waits:
-        return _fitted(high, mean_ns)
+    # A library's loop does the same in every step, so a difference is that of the machine.
+    if library := next(
+        (p for p in (low, high) if p and p.is_librarys and mean_ns <= _GROWN_LIBRARY * p.ns), None
+    ):
+        return _fitted(library, mean_ns)
     # Most steps are as they were, and some do something else as well.
     return _fitted(low, low.ns) if low.is_like(usual_ns) else {}
 

@@ -12,7 +12,7 @@ from ..._events.step import Step
 from ..._events.totals import Totals
 from ..._record.model import SlowRow
 from .call_sites import CallSites
-from .naming import Times, added, is_own, own_function, paths_of
+from .naming import Times, added, is_own, own_function, paths_of, scaled
 from .profiles import at_most
 from .sampler import Key, StackSampler
 from .stacks import Place, Stack, outwards
@@ -26,6 +26,8 @@ _FIRST_WATCH_STEPS = 120
 _SAMPLES_A_SLOW_STEP, _SAMPLES_A_PERIOD = 12, 120
 # So many of a row's slow steps are sampled in an epoch.
 _WATCHED_SLOW_STEPS = 3
+# Samples that cover this much of a time stand for all of it.
+_MOST = 0.8
 _MAX_STEPS_KEPT, _MAX_ROWS_KEPT = 100, 10
 
 Stacks = dict[Node, Counter[Stack]]
@@ -45,6 +47,14 @@ class _Slow(NamedTuple):
         return max(0, self.self_ns - self.number * others_ns // others) if others > 0 <= others_ns else 0
 
 
+class _Sampled(NamedTuple):
+    """What was seen of this much excess. A step that was not watched is seen only once it is overdue."""
+
+    times: Times
+    excess_ns: int
+    is_whole: bool
+
+
 class RareFunctions:
     """A slow step's excess is known exactly, row by row. Samples of some such steps say whose it is.
 
@@ -58,7 +68,7 @@ class RareFunctions:
         self._sampler = sampler
         self._sites = sites
         self._slow: dict[tuple[str, Node], _Slow] = {}
-        self._sampled: dict[tuple[str, Node], Times] = {}
+        self._sampled: dict[tuple[str, Node], _Sampled] = {}
         self._last_step: dict[tuple[str, Node], int] = {}
         # This epoch's samples of steps that came to nothing, and of a sole step.
         self._uncounted: Counter[Key] = Counter()
@@ -86,27 +96,33 @@ class RareFunctions:
             excess_ns = new.excess_ns(stats, node) - old.excess_ns(stats, node)
             if excess_ns < max(LEAST_NS, 0.1 * (step.end_ns - step.start_ns)):
                 continue
+            is_whole = node in stacks and stacks[node].total() >= _MOST * excess_ns
             if node in stacks:
-                self._add_samples(key, stacks[node], others, is_first=not old.sampled)
-            steps = (*old.steps, step.index)[:_MAX_STEPS_KEPT]
-            new = new._replace(steps=steps, sampled=old.sampled + (node in stacks))
+                self._sites.note(step.phase, node.name, stacks[node].items(), totals.epoch)
+                found = _Sampled(self._unusual(node, stacks[node], others), excess_ns, is_whole)
+                self._add_sampled(key, found, is_first=not old.sampled)
+            new = new._replace(
+                steps=(*old.steps, step.index)[:_MAX_STEPS_KEPT], sampled=old.sampled + is_whole
+            )
             self._slow = self._slow | {key: new}
             self._plan_watch(key, excess_ns, totals.mean_step_ns(step.phase) or 0)
 
-    def _add_samples(
-        self, key: tuple[str, Node], stacks: Counter[Stack], others: dict[Key, int], *, is_first: bool
-    ) -> None:
+    def _unusual(self, node: Node, stacks: Counter[Stack], others: dict[Key, int]) -> Times:
         """What the row also runs in the other steps is no part of the excess."""
-        phase, node = key
-        self._sites.note(phase, node.name, stacks.items(), self._log.epoch)
-        steps = len({other.step for other in others})
-        usual = self._paths(node, by_row(others).get(node, {}))
-        times = {
+        steps, usual = len({key.step for key in others}), self._paths(node, by_row(others).get(node, {}))
+        return {
             path: ns - usual_ns
             for path, ns in self._paths(node, stacks).items()
             if (usual_ns := usual.get(path, 0) / (steps or 1)) < ns / 2
         }
-        self._sampled = self._sampled | {key: added({} if is_first else self._sampled[key], times)}
+
+    def _add_sampled(self, key: tuple[str, Node], new: _Sampled, *, is_first: bool) -> None:
+        old = self._sampled.get(key)
+        if old and old.is_whole and not new.is_whole and not is_first:
+            return
+        if old and old.is_whole and not is_first:
+            new = _Sampled(added(old.times, new.times), old.excess_ns + new.excess_ns, True)
+        self._sampled = self._sampled | {key: new}
 
     def _plan_watch(self, key: tuple[str, Node], excess_ns: int, step_ns: float) -> None:
         log, sampler = self._log, self._sampler
@@ -134,7 +150,10 @@ class RareFunctions:
         """The row's excess in this epoch's slow steps, and as much of it as is known by function."""
         slow = self._slow.get((phase, node))
         excess_ns = slow.excess_ns(stats, node) if slow else 0
-        return excess_ns, at_most(self._sampled.get((phase, node), {}), excess_ns, fill=True)
+        if (sampled := self._sampled.get((phase, node))) is None:
+            return excess_ns, {}
+        times = scaled(sampled.times, excess_ns / sampled.excess_ns)
+        return excess_ns, at_most(times, excess_ns, fill=sum(times.values()) >= _MOST * excess_ns)
 
     def slow_rows(self, totals: Totals) -> tuple[SlowRow, ...]:
         rows = []
@@ -169,7 +188,7 @@ class RareFunctions:
         """Each row's samples, if they cover most of its true time."""
         for node, stacks in by_row(samples, with_modules).items():
             if (true_ns := self_ns.get(node, 0)) >= LEAST_NS and stacks.total() >= true_ns / 2:
-                yield node, at_most(self._paths(node, stacks), true_ns, fill=stacks.total() > 0.8 * true_ns)
+                yield node, at_most(self._paths(node, stacks), true_ns, fill=stacks.total() > _MOST * true_ns)
 
     def new_epoch(self) -> None:
         self._slow, self._uncounted, self._sole = {}, Counter(), {}

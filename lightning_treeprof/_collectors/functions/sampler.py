@@ -125,7 +125,9 @@ class StackSampler:
                 if was_woken:
                     interval = _SHORTEST_INTERVAL_NS
                 elif self._is_wanted(step):
-                    since = last if step is None else max(last, now - (started - step.start_ns))
+                    # After a long sleep, what ran in most of it is not known.
+                    since = last + max(0, interval - _LONGEST_INTERVAL_NS) * (not self._previous)
+                    since = since if step is None else max(since, now - (started - step.start_ns))
                     self._sample(step, since, now, late_ns=now - last - interval)
                     interval = self._interval(step, now - self._row_began)
                 else:

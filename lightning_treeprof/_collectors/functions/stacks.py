@@ -4,7 +4,7 @@ import inspect
 import os
 import sysconfig
 from collections.abc import Iterable, Iterator
-from enum import Enum
+from enum import IntEnum
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -21,14 +21,15 @@ _OVERHEAD = (
     os.path.join(OURS, "_events", "log.py"),
     os.path.join(TORCH, "_dynamo", "convert_frame.py"),
 )
+COLLECT = "gc.collect"
 _IMPORT = "import "
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
-class Origin(Enum):
-    USER = "user"
-    CALL = "call"  # A library's function or a built-in that the user's code calls. It has the calling line.
-    LIBRARY = "library"
+class Origin(IntEnum):
+    USER = 0
+    CALL = 1  # A library's function or a built-in that the user's code calls. It has the calling line.
+    LIBRARY = 2
 
 
 class Function(NamedTuple):
@@ -84,19 +85,13 @@ class Place:
     """One path of calls, and its own time. It is named only when that is asked for."""
 
     __slots__ = (
-        "parent",
-        "callee",
-        "line",
-        "is_users",
-        "is_overhead",
-        "callees",
-        "ns",
-        "slowed_ns",
+        "parent", "depth", "callee", "line", "is_users", "is_overhead", "callees", "ns", "slowed_ns",
         "_stack",
-    )
+    )  # fmt: skip
 
     def __init__(self, parent: "Place | None" = None, callee: CodeType | str = "", line: int = 0) -> None:
         self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
         self.callee = callee
         self.line = line  # the user's last
         file = None if isinstance(callee, str) else callee.co_filename

@@ -42,26 +42,27 @@ class Usual:
     def of(self, node: Node) -> float:
         return statistics.median_low([sample.get(node, 0) for sample in self._samples] or [0])
 
-    def last(self, node: Node) -> float:
-        return self._samples[0].get(node, 0)
-
     def costly(self, margin: float = 1.0) -> set[Node]:
-        """The rows that pass this part of their bar in any of the samples."""
+        """The rows that pass this part of their bar."""
         least_ns = max(_LEAST_NS, margin * _LEAST_ROOT_SHARE * self.step_ns)
-        return {
-            node
-            for sample in self._samples
-            for node, ns in sample.items()
-            if ns >= least_ns and ns >= margin * least_share(node) * self.step_ns
-        }
+        nodes = {node for sample in self._samples for node, ns in sample.items() if ns >= least_ns}
+        return {node for node in nodes if max(self.levels(node)) >= margin * least_share(node) * self.step_ns}
+
+    def levels(self, node: Node) -> set[float]:
+        """What the row took in each sample. In a library's layer, a difference is noise."""
+        is_layer = node.label.kind == "module" and not _is_users(node)
+        return {self.of(node)} if is_layer else {sample.get(node, 0) for sample in self._samples or [{}]}
+
+    def nearest(self, node: Node, ns: float) -> float:
+        usual_ns = self.of(node)
+        return usual_ns if are_alike(usual_ns, ns) else min(self.levels(node), key=lambda o: abs(o - ns))
 
     def users_hooks(self) -> set[Node]:
-        nodes = (node for node in self._samples[0] if not node.sampled_only)
-        return {
-            node
-            for node in nodes
-            if not node.parent or is_users(node.label.class_source or node.label.source or __file__)
-        }
+        return {n for n in self._samples[0] if not n.sampled_only and (not n.parent or _is_users(n))}
+
+
+def _is_users(node: Node) -> bool:
+    return is_users(node.label.class_source or node.label.source or __file__)
 
 
 class SteadyFunctions:
@@ -85,29 +86,34 @@ class SteadyFunctions:
         return max((usual.of(node) for usual in self.usual.values()), default=0)
 
     def rows_to_time(self, *, on_gpu: bool) -> set[Node]:
-        """With those that noise may yet lift over the bar, and those that may hold a notable call."""
-        nodes = {node for usual in self.usual.values() for node in usual.costly(0.5) | usual.users_hooks()}
+        """Those that are not known. At first and to refresh, all costly ones and the user's hooks."""
+        nodes = {node for usual in self.usual.values() for node in self._unknown(usual, on_gpu)}
+        for usual in self.usual.values() if not (nodes and self.profiles) else ():
+            nodes |= usual.costly(0.7) | usual.users_hooks()  # Noise may yet lift some over the bar.
         return {node for node in nodes - self._tried if _can_time(node, on_gpu)}
 
     def need(self, stepped: bool, *, on_gpu: bool) -> Need:
         if (usual := self.usual.get(stepped)) is None:
             return Need.NONE
         costly = usual.costly() - self._tried
-        rows = [node for node in costly if _can_time(node, on_gpu)]
-        if any(node.label.kind == "gc" and usual.of(node) for node in costly):
+        if self._unknown(usual, on_gpu) or any(node.label.kind == "gc" and usual.of(node) for node in costly):
             return Need.URGENT
-        if not all(self._is_known(node, usual) for node in rows):
-            return Need.URGENT
-        return Need.REFRESH if rows else Need.NONE
+        return Need.REFRESH if any(_can_time(node, on_gpu) for node in costly) else Need.NONE
+
+    def _unknown(self, usual: Usual, on_gpu: bool) -> list[Node]:
+        nodes = usual.costly() - self._tried
+        return [node for node in nodes if _can_time(node, on_gpu) and not self._is_known(node, usual)]
 
     def _is_known(self, node: Node, usual: Usual) -> bool:
         bar_ns, profiles = _LEAST_SHARE * usual.step_ns, self.profiles.get(node, ())
-        for ns in {usual.of(node), usual.last(node)}:
+        if profiles and all(profile.users_ns < bar_ns / 2 for profile in profiles):
+            # It would take a new function of the user's to make it worth another look.
+            return max(usual.levels(node)) < 2 * max(profile.ns for profile in profiles) + bar_ns
+        for ns in usual.levels(node):
             profile = next((p for p in profiles if p.is_like(ns) or abs(p.ns - ns) < bar_ns / 2), None)
-            if profile is None and ns >= least_share(node) * usual.step_ns:
-                return False
-            # The user's own functions are worth more than one look.
-            if profile and profile.users_ns >= bar_ns / 2 and len(profile.timings) < TIMINGS:
+            if ns >= least_share(node) * usual.step_ns and (
+                profile is None or len(profile.timings) < TIMINGS
+            ):
                 return False
         return True
 
@@ -123,17 +129,14 @@ class SteadyFunctions:
         usual = self.usual.get(stepped, Usual())
         self._tried |= {node for node, row in rows.items() if not row.is_whole}
         self._tried |= {node for node in timings if node.label.kind == "gc" and usual.of(node)}
-        # The timer counts a pause as part of the function that it interrupts, unless that asked for it.
-        paused_ns = sum(t.self_ns for node, t in timings.items() if node.label.kind in ("gc", "compile"))
-        paused_ns -= sum(ns for row in rows.values() for stack, ns in stacks_in(row) if collects(stack))
-        if paused_ns > 2 * _LEAST_SHARE * usual.step_ns:
+        if any(node.label.kind == "compile" for node in timings):
             return
         profiles = {} if replace else dict(self.profiles)
         for node, row in rows.items():
             if row.is_whole:
-                # A row that has changed is as the last sample had it.
+                # A row that varies, or has changed, is as one of the samples had it.
                 ns = sum(ns for _, ns in stacks_in(row))
-                usual_ns = min(usual.of(node), usual.last(node), key=lambda other: abs(other - ns))
+                usual_ns = usual.nearest(node, ns)
                 times, slowed, waits = _paths(node, row)
                 # If the timer cannot explain the difference, the step did something else than usual.
                 if are_alike(sum((truer := corrected(times, slowed, usual_ns)).values()), usual_ns):

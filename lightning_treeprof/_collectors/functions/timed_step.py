@@ -45,7 +45,9 @@ class TimedStep(Observer):
         is_new = frame.node not in self.rows
         row = self.rows.setdefault(frame.node, TimedRow())
         self._visits += 1
-        if self._visits > _MAX_VISITS or get_ident() != self._log.thread or not self._timer.start():
+        can_start = self._visits <= _MAX_VISITS and get_ident() == self._log.thread
+        # A dataset is worth a look whoever wrote it.
+        if not (can_start and self._timer.start(in_libraries=frame.node.label.kind == "data")):
             row.is_whole = False
             return
         if is_new or not previous.is_within(frame):

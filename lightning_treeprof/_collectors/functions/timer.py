@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import compress, islice
@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from ..._faults import is_from_signal
 from ..._torch_private import never_compiled
-from .stacks import Place, Stack, is_named, outwards
+from .stacks import COLLECT, Place, Stack, is_named, outwards
 
 # Calls shorter than this are small: timing one costs a good part of it.
 _SMALL_NS = 5_000
@@ -36,6 +36,8 @@ _LONGEST_NS = 200_000
 # How much of the time up to an event is slowed: what the event itself costs, or before Python 3.12 all of it.
 _EVENT_NS = 500
 _SLOWS_ALL_CODE = sys.version_info < (3, 12)
+# A library's function is brief if it takes less than this, or this share of all that was timed.
+_BRIEF_NS, _BRIEF_SHARE = 50_000, 0.005
 # The profile function needs some frames of its own below the recursion limit.
 _SPARE_FRAMES = 50
 # These frames outlive their return.
@@ -85,16 +87,24 @@ class FunctionTimer:
     it and is kept in `error`; only a signal handler's exception reaches the code that is timed.
     """
 
-    def __init__(self, clock: Callable[[], int] = perf_counter_ns) -> None:
+    def __init__(
+        self,
+        clock: Callable[[], int] = perf_counter_ns,
+        collecting_ns: Callable[[int, int], int] = lambda *_: 0,
+    ) -> None:
+        """The garbage collection between two times is left out too, unless the user's code asked for it."""
         self.error: Exception | None = None
         # The stack from which it was last started.
         self.around: Stack = ()
         self._clock = clock
+        self._collecting_ns = collecting_ns
         self._root = Place()
         self._place = self._nowhere = Place()
         self._nowhere.is_overhead = True
         self._timed: dict[Place, None] = {}
         self._calls: list[_Call] = []
+        self._in_libraries = True
+        self._started_in: set[Place] = set()
         self._leaves: dict[int, CodeType] = {}
         self._thread = self._since = self._elapsed_ns = self._slowed_ns = self._max_depth = 0
         # The calls since `start`: those that count against the open calls, and all.
@@ -110,15 +120,18 @@ class FunctionTimer:
         return len(self._leaves)
 
     @never_compiled
-    def start(self) -> bool:
-        """Returns False, and does nothing, if it is running or `other_tool()` is."""
+    def start(self, *, in_libraries: bool = True) -> bool:
+        """Returns False, and does nothing, if it is running or `other_tool()` is.
+
+        Unless `in_libraries`, it soon steps out of any call that runs none of the user's code.
+        """
         if self._calls or self.error or other_tool():
             return False
         _running.add(self)
         self._thread, self._max_depth = get_ident(), sys.getrecursionlimit() - _SPARE_FRAMES
-        self._count = self._total = 0
+        self._count, self._total, self._in_libraries = 0, 0, in_libraries
         self._find_calls(sys._getframe())
-        self.around = self._place.stack
+        self.around, self._started_in = self._place.stack, {call.place for call in self._calls}
         self._place, self._since = self._nowhere, self._clock()
         sys.setprofile(self._on_event)
         return True
@@ -136,18 +149,36 @@ class FunctionTimer:
         _running.discard(self)
 
     def take(self) -> Timed:
-        """Since the last `take`."""
+        """Since the last `take`. Naming takes time, so a library's brief calls count as their caller."""
         timed, places, self._timed = Timed(Counter(), Counter()), self._timed, {}
+        brief_ns = max(_BRIEF_NS, _BRIEF_SHARE * sum(place.ns for place in places))
+        levels: defaultdict[int, dict[Place, None]] = defaultdict(dict)
         for place in places:
-            if not place.is_overhead:
-                timed.ns[stack := place.stack] += place.ns
-                timed.slowed_ns[stack] += place.slowed_ns
-            place.ns = place.slowed_ns = 0
+            levels[place.depth][place] = None
+        for depth in range(max(levels, default=0), -1, -1):
+            for place in levels[depth]:
+                ns, slowed_ns, caller = place.ns, place.slowed_ns, place.parent
+                place.ns = place.slowed_ns = 0
+                if place.is_overhead:
+                    continue
+                if (
+                    ns < brief_ns
+                    and caller
+                    and not (place.is_users or caller.is_users or place in self._started_in)
+                ):
+                    caller.ns, caller.slowed_ns = caller.ns + ns, caller.slowed_ns + slowed_ns
+                    levels[depth - 1][caller] = None
+                else:
+                    timed.ns[stack := place.stack] += ns
+                    timed.slowed_ns[stack] += slowed_ns
         return timed
 
     def _add(self, ns: int, slowed_ns: int) -> None:
         if not (place := self._place).ns:
             self._timed[place] = None
+        if ns > _LONG_NS and place.callee != COLLECT:
+            ns -= self._collecting_ns(self._since, self._since + ns)
+            slowed_ns = min(slowed_ns, ns)
         place.ns += ns
         place.slowed_ns += slowed_ns
         self._slowed_ns += slowed_ns
@@ -233,7 +264,8 @@ class FunctionTimer:
                 continue
             # A library's loop over the user's code, such as a loader's over samples, is followed for longest.
             limit = _USER_CALLS if call.place.is_users else _LOOP_CALLS if call.calls_users else 0
-            if self._elapsed_ns - call.start_ns < calls * _SMALL_NS and (calls >= limit or is_overdue):
+            is_small = self._elapsed_ns - call.start_ns < calls * _SMALL_NS
+            if (is_small and (calls >= limit or is_overdue)) or not (limit or self._in_libraries):
                 self._count = self._count if is_overdue else call.number
                 self._learn(call, frame)
                 self._step_out(call, frame)

@@ -95,7 +95,7 @@ def remarks(analysis: Analysis) -> Iterator[str]:
         yield (
             f"Slow step: {slow.phase} step {slow.step} took {number(slow.ns / 1e6)} ms; "
             f"{slow.row} took {number(slow.excess_ns / 1e6)} ms more than usual"
-            f"{running.get((slow.phase, slow.row), '')}{doubt}."
+            f"{running.pop((slow.phase, slow.row), '')}{doubt}."
         )
     if pauses := found.garbage_collection:
         yield (

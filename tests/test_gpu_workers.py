@@ -1,5 +1,7 @@
 """Dataloader workers in a process that has a CUDA context, which they must never touch."""
 
+import gc
+
 import jobs
 import pytest
 import torch
@@ -28,3 +30,20 @@ def test_a_fit_on_the_gpu_has_a_worker_tree(pin_memory):
     assert rows["fetch/decode/Compose/Slow"]["cpu_ms"] >= 6
     assert all(row["cuda_ms"] is None for row in rows.values())
     assert [loader.pin_memory for loader in report._record.loaders] == [pin_memory]
+
+
+def test_cuda_tensors_that_await_collection_kill_no_worker():
+    class Collects(worker_jobs.Images):
+        def __getitem__(self, index):
+            return gc.collect()
+
+    gc.disable()
+    try:
+        with tp.profile():
+            cycle = [torch.ones(8, device="cuda"), torch.cuda.Event()]
+            cycle[1].record()
+            cycle.append(cycle)
+            del cycle
+            assert len(list(DataLoader(Collects(4), 2, num_workers=1, multiprocessing_context="fork"))) == 4
+    finally:
+        gc.enable()

@@ -383,6 +383,28 @@ with tp.profile(every_n_steps=1):
     assert done.stdout + done.stderr == ""
 
 
+def test_a_timed_worker_never_frees_the_main_processes_garbage():
+    freed = []
+
+    class Cycle:
+        def __del__(self):
+            freed.append(os.getpid())
+
+    class Collects(Images):
+        def __getitem__(self, index):
+            gc.collect()
+            return len(freed)
+
+    gc.disable()
+    try:
+        with tp.profile():
+            cycle = Cycle()
+            cycle.itself, cycle = cycle, None
+            assert not torch.cat(list(loader(Collects(1), num_workers=1))).any()
+    finally:
+        gc.enable()
+
+
 def test_a_finished_run_keeps_no_dataset():
     dataset = Images(2, abs)
     count = sys.getrefcount(dataset)

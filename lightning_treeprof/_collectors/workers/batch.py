@@ -1,6 +1,7 @@
 """In a worker: times the one batch that an order came with."""
 
 import functools
+import gc
 import os
 import pickle
 from contextlib import ExitStack
@@ -110,12 +111,19 @@ _waiting = ExitStack()
 
 
 def accept(number: int, address: str, with_functions: bool) -> Reply:
+    _spare_inherited_garbage()
     reply = Reply(number)
     reply.address = address
     _ordered[:] = [_Batch(reply, with_functions)]
     _waiting.close()
     hold(_waiting, *_FETCHES)
     return reply
+
+
+@functools.cache
+def _spare_inherited_garbage() -> None:
+    """Timing brings on collections, and one that freed a CUDA tensor would kill a forked worker."""
+    gc.freeze()
 
 
 def _wrap_fetch(fetch: Function) -> Function:

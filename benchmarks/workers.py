@@ -1,5 +1,6 @@
 """Dataloader workers: the worker tree against times that the dataset takes itself, and what it costs."""
 
+import inspect
 import io
 import math
 import statistics
@@ -205,13 +206,17 @@ def start_up(context: str, rounds: int) -> dict[str, float]:
 
 def main_process() -> dict[str, float]:
     """What following a loader adds to taking a batch that is not timed."""
-    loader = DataLoader(range(2_000), batch_size=None, collate_fn=int)
+    loader = DataLoader(range(1_000), batch_size=None, collate_fn=int)
     seconds: dict[bool, list[float]] = {False: [], True: []}
-    for is_profiled in [False, True] * 15:
-        with tp.profile() if is_profiled else nullcontext():
+    with tp.profile(every_n_steps=10**9) as profile:
+        for is_followed in [False, True] * 30:
+            profile.step()
+            take = type(batches := iter(loader)).__next__
+            take = take if is_followed else inspect.unwrap(take)
             start = time.perf_counter()
-            list(loader)
-            seconds[is_profiled].append(time.perf_counter() - start)
+            for _ in range(len(loader)):
+                take(batches)
+            seconds[is_followed].append(time.perf_counter() - start)
     return {"added_us": 1e6 * (min(seconds[True]) - min(seconds[False])) / len(loader)}
 
 

@@ -19,9 +19,9 @@ os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", TREEPROF_STRICT="1")
 
 import torch
 
-from . import overhead, parts, reading, workers, workloads
+from . import functions, overhead, parts, reading, workers, workloads
 
-SUITES = ("overhead", "alternating", "wrapper", "accuracy", "parts", "reading", "workers")
+SUITES = ("overhead", "alternating", "wrapper", "accuracy", "parts", "reading", "workers", "functions")
 _LAUNCH_BOUND = ("small-gpu", "efficientnet", "deep-cpu")
 
 
@@ -40,6 +40,7 @@ def _cases(options: argparse.Namespace) -> list[tuple[str, tuple[Any, ...]]]:
         "parts": [(name,) for name in chosen for _ in range(1 if name == "memory" else options.rounds)],
         "reading": [(name,) for name in reading.PARTS if name in (options.only or [name])],
         "workers": [(name,) for name in workers.PARTS if name in (options.only or [name])],
+        "functions": functions.cases(),
     }
     return [(suite, arguments) for suite in options.suites for arguments in cases[suite]]
 

@@ -73,6 +73,8 @@ class Collector:
 
     # Whether its inspections take no times, so that they can share a step, and can use one of warm-up.
     only_counts: ClassVar[bool] = False
+    # How many urgent ones come whatever they cost.
+    free_inspections: ClassVar[int] = 3
 
     def __init__(self, context: Context) -> None:
         self.context = context

@@ -12,8 +12,7 @@ from .._events.step import Step
 _SETTLED_STEPS = 8
 # A collector that takes times has at most one in this many of a loop's steps. Few jobs have this period.
 _TIMING_GAP = 7
-# The first few urgent ones come at once. Any other waits until it costs no more than this share of the run.
-_FREE = 3
+# After a collector's free ones, each waits until it costs no more than this share of the run.
 _SHARES = {Need.URGENT: 0.001, Need.REFRESH: 0.0001}
 # The step is also lost to the statistics, so it is never taken to cost less than this share of itself.
 _LEAST_COST_SHARE = 0.2
@@ -67,7 +66,7 @@ class Inspections:
                 account.last_cost_ns = max(cost_ns, _LEAST_COST_SHARE * (step.end_ns - step.start_ns))
             if (need := collector.wants_inspection(step)) is Need.NONE:
                 account.due_at = math.inf
-            elif need is Need.URGENT and account.taken < _FREE:
+            elif need is Need.URGENT and account.taken < collector.free_inspections:
                 account.due_at = 0
             else:
                 account.due_at = account.last_at + account.last_cost_ns / _SHARES[need]

@@ -15,7 +15,7 @@ from ..._record.model import MAX_DEPTH
 from ..base import Collector, Context, Draft, Need
 from .call_sites import CallSites
 from .naming import MAX_LEVELS, Times, added, function_rows, scaled
-from .profiles import as_timed, at_most, estimate
+from .profiles import TIMINGS, as_timed, at_most, estimate
 from .rare import LEAST_NS, RareFunctions, by_row
 from .sampler import StackSampler
 from .steady import PLAIN_KINDS, SteadyFunctions, least_share, rows_worth_timing, stacks_in
@@ -31,6 +31,8 @@ _Found = Iterator[tuple[Node, Times]]
 
 
 class FunctionCollector(Collector):
+    free_inspections = 2 * TIMINGS  # A function may run in only some of the steps.
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._steady: defaultdict[str, SteadyFunctions] = defaultdict(SteadyFunctions)
@@ -163,19 +165,26 @@ class FunctionCollector(Collector):
             return
         for node, self_ns in costly.items():
             excess_ns, rare = self._rare.in_slow_steps(phase, stats, node)
+            if rare and self._has_timed(phase, node, self._rare.slow_ns(phase, node)):
+                rare = {}
             # Steps whose excess has no name may be those that the timer saw.
             steady_ns = self_ns - excess_ns if rare else self_ns
             times = self._steady_times(phase, stats, totals, node, steady_ns / stats.steps)
             yield node, added(at_most(scaled(times, stats.steps), steady_ns), rare)
 
+    def _has_timed(self, phase: str, node: Node, ns: float) -> bool:
+        """Whether the timer, which is the more exact, has seen the row take this long more than once."""
+        profiles = self._steady[phase].profiles.get(node, ()) if phase in self._steady else ()
+        return not _holds_modules(node) and any(p.is_like(ns) and len(p.timings) > 1 for p in profiles)
+
     def _steady_times(self, phase: str, stats: Stats, totals: Totals, node: Node, mean_ns: float) -> Times:
         if (steady := self._steady.get(phase)) is None:
             return {}
         profiles = steady.profiles.get(node, ())
-        if not any(child.sampled_only for child in list(node.children.values())):
+        if not _holds_modules(node):
             std_ns = WeightedStats([(stats, 1)]).of(node)[1][3]
             return estimate(profiles, mean_ns, std_ns or 0, steady.usual_ns(node))
-        # Here its self time takes in the modules that it calls, so only samples have the part that was timed.
+        # Only samples have the part that was timed.
         times: Times = {}
         for stepped, usual in steady.usual.items():
             share = totals.counts[phase, stepped] / (totals.counts[phase, True] + totals.counts[phase, False])
@@ -187,6 +196,11 @@ class FunctionCollector(Collector):
     def new_epoch(self) -> None:
         self._rare.new_epoch()
         self._cost_ns, self._sampler_paid_ns, self._yielded_to = Counter(), self._sampler.cost_ns, None
+
+
+def _holds_modules(node: Node) -> bool:
+    """Whether its self time in ordinary steps takes in modules that it calls."""
+    return any(child.sampled_only for child in list(node.children.values()))
 
 
 def _split(draft: Draft, phase: str, tree: str, found: Iterable[tuple[Node, Times]], whole_ns: float) -> None:

@@ -155,6 +155,11 @@ class RareFunctions:
         times = scaled(sampled.times, excess_ns / sampled.excess_ns)
         return excess_ns, at_most(times, excess_ns, fill=sum(times.values()) >= _MOST * excess_ns)
 
+    def slow_ns(self, phase: str, node: Node) -> float:
+        """What the row takes in a slow step."""
+        slow = self._slow.get((phase, node))
+        return slow.self_ns / slow.number if slow else 0
+
     def slow_rows(self, totals: Totals) -> tuple[SlowRow, ...]:
         rows = []
         for (name, node), slow in self._slow.items():

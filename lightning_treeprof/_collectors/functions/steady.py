@@ -108,7 +108,10 @@ class SteadyFunctions:
         bar_ns, profiles = _LEAST_SHARE * usual.step_ns, self.profiles.get(node, ())
         if profiles and all(profile.users_ns < bar_ns / 2 for profile in profiles):
             # It would take a new function of the user's to make it worth another look.
-            return max(usual.levels(node)) < 2 * max(profile.ns for profile in profiles) + bar_ns
+            has_missed = sum(len(profile.timings) for profile in profiles) >= TIMINGS
+            return (usual.of(node) if has_missed else max(usual.levels(node))) < 2 * max(
+                profile.ns for profile in profiles
+            ) + bar_ns
         for ns in usual.levels(node):
             profile = next((p for p in profiles if p.is_like(ns) or abs(p.ns - ns) < bar_ns / 2), None)
             if ns >= least_share(node) * usual.step_ns and (
@@ -132,6 +135,8 @@ class SteadyFunctions:
         if any(node.label.kind == "compile" for node in timings):
             return
         profiles = {} if replace else dict(self.profiles)
+        # A row that only some steps have counts as looked for.
+        rows = {node: TimedRow() for node in self._unknown(usual, on_gpu) if node not in timings} | rows
         for node, row in rows.items():
             if row.is_whole:
                 # A row that varies, or has changed, is as one of the samples had it.

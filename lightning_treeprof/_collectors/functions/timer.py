@@ -27,8 +27,8 @@ from .stacks import COLLECT, Place, Stack, is_named, outwards
 _SMALL_NS = 5_000
 # It steps out of a call once it has this many small ones inside. In the user's code a slow one may yet come.
 _LIBRARY_CALLS, _USER_CALLS, _LOOP_CALLS = 250, 1_000, 10_000
-# After this many calls from `start`, the least of those limits holds for all.
-_MAX_CALLS = 30_000
+# After this many calls from `start`, the least of those limits holds for all, small or not.
+_MAX_CALLS = 20_000
 # A function of the user's that runs this long is worth a name. One that is slowed for this long is learnt.
 _LONG_NS, _LEARN_NS = 100_000, 30_000
 # In those judgments no interval counts for more, so that losing the CPU once does not sway them.
@@ -265,7 +265,7 @@ class FunctionTimer:
             # A library's loop over the user's code, such as a loader's over samples, is followed for longest.
             limit = _USER_CALLS if call.place.is_users else _LOOP_CALLS if call.calls_users else 0
             is_small = self._elapsed_ns - call.start_ns < calls * _SMALL_NS
-            if (is_small and (calls >= limit or is_overdue)) or not (limit or self._in_libraries):
+            if (is_small and calls >= limit) or is_overdue or not (limit or self._in_libraries):
                 self._count = self._count if is_overdue else call.number
                 self._learn(call, frame)
                 self._step_out(call, frame)

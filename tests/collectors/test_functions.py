@@ -96,6 +96,18 @@ def test_functions_in_a_hook_a_callback_a_dataset_and_a_module(clock_with_functi
     assert options == {} or rows(report, tree="sampled")[""]["steps"] == 28
 
 
+def test_a_batch_too_large_to_follow_is_taken_to_go_on_as_it_began(clock_with_functions):
+    class Busy(Data):
+        def __getitem__(self, index):
+            augment(0.3)
+            upload(0.1)
+            return self.items[index - sum(abs(0) for _ in range(20))]
+
+    (report,) = fit(Job(blocks=1), DataLoader(Busy(400 * 11), 400), options={})
+    assert functions(report)["data wait/__getitem__/augment"] == pytest.approx(120, rel=0.02)
+    assert functions(report)["data wait/__getitem__/upload"] == pytest.approx(40, rel=0.02)
+
+
 def test_findings_diff_and_check_judge_rows_whole(clock_with_functions, capsys):
     for folder, ms in [("before", 4), ("after", 24)]:
         fit(Planted(ms), loader(30), options={"dirpath": folder}, max_epochs=2)

@@ -25,10 +25,12 @@ from .stacks import COLLECT, Place, Stack, is_named, outwards
 
 # Calls shorter than this are small: timing one costs a good part of it.
 _SMALL_NS = 5_000
-# It steps out of a call once it has this many small ones inside. In the user's code a slow one may yet come.
-_LIBRARY_CALLS, _USER_CALLS, _LOOP_CALLS = 250, 1_000, 10_000
-# After this many calls from `start`, the least of those limits holds for all, small or not.
-_MAX_CALLS = 20_000
+# Every so many calls, it judges the innermost open call that has as many inside.
+_SOME_CALLS = 250
+# It steps out of a call that has this many small ones inside. Before that, a slow one may yet come.
+_MANY_CALLS = 1_000
+# After this many calls from `start`, it steps out of any call that it judges.
+_MAX_CALLS = 10_000
 # A function of the user's that runs this long is worth a name. One that is slowed for this long is learnt.
 _LONG_NS, _LEARN_NS = 100_000, 30_000
 # In those judgments no interval counts for more, so that losing the CPU once does not sway them.
@@ -67,15 +69,18 @@ class Timed(NamedTuple):
 class _Call:
     """An open call. It must not hold its frame."""
 
-    __slots__ = ("place", "frame_id", "start_ns", "slowed_ns", "number", "calls_users", "has_detail")
+    __slots__ = ("place", "frame_id", "start_ns", "slowed_ns", "number", "total", "calls_users", "has_detail")
 
-    def __init__(self, place: Place, frame: FrameType, start_ns: int, slowed_ns: int, number: int) -> None:
+    def __init__(
+        self, place: Place, frame: FrameType, start_ns: int, slowed_ns: int, number: int, total: int
+    ) -> None:
         self.place = place
         self.frame_id = id(frame)
         # The timer's sums as it began.
         self.start_ns = start_ns
         self.slowed_ns = slowed_ns
         self.number = number
+        self.total = total
         # Whether any other function of the user's has run inside it, and whether one was worth a name.
         self.calls_users = self.has_detail = False
 
@@ -188,7 +193,9 @@ class FunctionTimer:
         place, calls = self._root, []
         for frame in reversed(list(outwards(innermost))):
             place = place.entering(frame.f_code, frame.f_back)
-            calls.append(call := _Call(place, frame, self._elapsed_ns, self._slowed_ns, self._count))
+            calls.append(
+                call := _Call(place, frame, self._elapsed_ns, self._slowed_ns, self._count, self._total)
+            )
             call.calls_users = call.has_detail = True  # It may have.
         self._place, self._calls = place, calls
 
@@ -228,7 +235,7 @@ class FunctionTimer:
                 if call.calls_users:
                     break
                 call.calls_users = True
-        calls.append(_Call(place, frame, self._elapsed_ns, self._slowed_ns, self._count))
+        calls.append(_Call(place, frame, self._elapsed_ns, self._slowed_ns, self._count, self._total))
         if id(frame.f_code) in self._leaves or len(calls) > self._max_depth:
             self._step_out(calls[-1], frame)
         else:
@@ -241,8 +248,10 @@ class FunctionTimer:
                 self._learn(call, frame)
             self._note_detail(call)
         elif self._calls and self._calls[-1].place.is_users:
-            # What a library does inside says nothing of its caller.
-            self._count, self._slowed_ns = call.number + 1, call.slowed_ns
+            # A library's small calls are no reason to leave its caller, nor to learn one that is a hook.
+            self._count = call.number + 1
+            if len(self._calls) < 2 or not self._calls[-2].place.is_users:
+                self._slowed_ns = call.slowed_ns
 
     def _note_detail(self, ended: _Call) -> None:
         """Recursion and comprehensions show nothing that their caller does not."""
@@ -255,18 +264,19 @@ class FunctionTimer:
     def _count_call(self, innermost: FrameType) -> None:
         self._count += 1
         self._total += 1
-        if self._total % _LIBRARY_CALLS:
+        if self._total % _SOME_CALLS:
             return
         is_overdue = self._total >= _MAX_CALLS
         for call, frame in zip(reversed(self._calls), outwards(innermost), strict=False):
-            calls = self._count - call.number
-            if calls < _LIBRARY_CALLS or _is_resumable(frame):
+            calls = self._total - call.total if is_overdue else self._count - call.number
+            if calls < _SOME_CALLS or _is_resumable(frame):
                 continue
+            is_plain = not (call.place.is_users or call.calls_users)
             # A library's loop over the user's code, such as a loader's over samples, is followed for longest.
-            limit = _USER_CALLS if call.place.is_users else _LOOP_CALLS if call.calls_users else 0
+            limit = _MANY_CALLS if call.place.is_users or is_plain else _MAX_CALLS
             is_small = self._elapsed_ns - call.start_ns < calls * _SMALL_NS
-            if (is_small and calls >= limit) or is_overdue or not (limit or self._in_libraries):
-                self._count = self._count if is_overdue else call.number
+            if (is_small and calls >= limit) or is_overdue or (is_plain and not self._in_libraries):
+                self._count = call.number
                 self._learn(call, frame)
                 self._step_out(call, frame)
             return
@@ -295,8 +305,22 @@ class FunctionTimer:
         stamp = map(self._returned.append, islice(iter(self._clock, None), 2))
         return partial(next, zip(stamp, resume, stamp, strict=False))
 
+    def _spread(self, ns: int) -> None:
+        """A library's loop that was too long to follow is taken to go on as it began."""
+        places = [self._place]
+        for place in places:
+            places += place.callees.values()
+        if not (seen_ns := sum(place.ns for place in places)):
+            self._add(ns, 0)
+            return
+        for place in places:
+            place.ns += ns * place.ns // seen_ns
+
     def _step_in(self, frame: FrameType | None) -> None:
-        self._add(self._returned[0] - self._since, 0)
+        if self._total >= _MAX_CALLS and not self._place.is_users:
+            self._spread(self._returned[0] - self._since)
+        else:
+            self._add(self._returned[0] - self._since, 0)
         self._since, self._returned, self._watch = self._returned[-1], [], None
         call = self._calls[self._depth]
         del self._calls[self._depth :]

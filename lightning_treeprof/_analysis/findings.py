@@ -23,6 +23,7 @@ _CHANGE_RATIO = 1.5
 _SIGMAS = 4.0
 # A function is named if it has this much of a row's self time.
 _FUNCTION_SHARE = 0.3
+_EVIDENCE_WIDTH = 48
 
 
 class Finding(NamedTuple):
@@ -143,7 +144,7 @@ def _evidence(record: Record, finding: Finding) -> Iterator[str]:
         yield "partly hidden by GPU work"
     if cost.tree.epoch != record.epoch:
         yield f"in epoch {cost.tree.epoch}"
-    if finding.clock != CUDA:
+    if finding.clock != CUDA and finding.pct >= 100 * _NOTABLE_SHARE:
         yield from _function(record, cost)
 
 
@@ -153,5 +154,7 @@ def _function(record: Record, cost: Cost) -> Iterator[str]:
     for tree in filter(None, trees[::-1] if cost.tree.tree == "sampled" else trees):
         row, ms = costliest_function(tree, cost.tree.paths[cost.index]) or (None, 0)
         if row and row.source and _FUNCTION_SHARE * cost.ms <= ms <= 1.5 * cost.ms:
-            yield f"{min(1, ms / cost.ms):.0%} in {row.name} ({file_and_line(row.source)})"
+            named = f"{min(1, ms / cost.ms):.0%} in {row.name}"
+            located = f"{named} ({file_and_line(row.source)})"
+            yield located if len(located) <= _EVIDENCE_WIDTH else named
             return

@@ -20,6 +20,8 @@ from torch.utils.data import DataLoader, Dataset
 import lightning_treeprof as tp
 
 _BATCH, _WORKERS = 16, 2
+# Those around the batches that are timed whatever they cost.
+_FLOOR_SPANS = 8
 
 # In a worker: the seconds that each piece of the batch took, by its own clock.
 _true: defaultdict[str, float] = defaultdict(float)
@@ -188,6 +190,7 @@ def slowdown(size: int, seconds: float) -> dict[str, Any]:
         found[clock] = {
             "batch_ms": 1000 * usual,
             "slowdown_pct": 100 * (sum(spans[True]) - usual * touched) / whole,
+            "first_spans_ms": 1000 * sum(seconds - usual for seconds in spans[True][:_FLOOR_SPANS]),
             "standard_error_pct": 100 * error / whole,
         }
     return found

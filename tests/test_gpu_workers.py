@@ -44,6 +44,6 @@ def test_cuda_tensors_that_await_collection_kill_no_worker():
             cycle[1].record()
             cycle.append(cycle)
             del cycle
-            assert len(list(DataLoader(Collects(4), 2, num_workers=1, multiprocessing_context="fork"))) == 4
+            assert len(list(DataLoader(Collects(4), 2, num_workers=2, multiprocessing_context="fork"))) == 4
     finally:
         gc.enable()

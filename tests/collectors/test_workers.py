@@ -383,8 +383,12 @@ with tp.profile(every_n_steps=1):
     assert done.stdout + done.stderr == ""
 
 
-def test_a_timed_worker_never_frees_the_main_processes_garbage():
+@pytest.mark.parametrize("is_timed", [True, False], ids=["timed", "after a run on a GPU"])
+def test_a_worker_never_frees_the_main_processes_garbage(monkeypatch, is_timed):
     freed = []
+    if not is_timed:
+        profiled()
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
 
     class Cycle:
         def __del__(self):
@@ -397,7 +401,7 @@ def test_a_timed_worker_never_frees_the_main_processes_garbage():
 
     gc.disable()
     try:
-        with tp.profile():
+        with tp.profile() if is_timed else nullcontext():
             cycle = Cycle()
             cycle.itself, cycle = cycle, None
             assert not torch.cat(list(loader(Collects(1), num_workers=1))).any()

@@ -14,6 +14,7 @@ from ..._events.call_tree import unique_name
 from ..._patches import Entry, Function, Patch, Wrapped, hold
 from ..._torch_private import dataloader, never_compiled, passes_through
 from ..base import Collector, Context, Draft
+from . import forks  # noqa: F401 (it registers fork handlers)
 from .loader import Likeness, LoaderState
 from .messages import receivers
 from .origins import Origins

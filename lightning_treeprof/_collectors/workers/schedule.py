@@ -5,7 +5,8 @@ from enum import Enum
 from ..._options import Options
 
 # Shares of `max_overhead`: of the workers' time for rows and for functions, and of the main process's time.
-_ROWS_SHARE, _FUNCTIONS_SHARE, _MAIN_SHARE = 0.3, 0.15, 0.05
+# They leave room for what a worker cannot measure, such as the page faults that follow a timed batch.
+_ROWS_SHARE, _FUNCTIONS_SHARE, _MAIN_SHARE = 0.15, 0.075, 0.05
 # What a timed batch costs the main process: sending the order, and taking in the result.
 _MAIN_NS = 300_000
 # Timed whatever they cost, as is one in each later pass or epoch.

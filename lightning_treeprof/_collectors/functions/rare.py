@@ -23,6 +23,8 @@ LEAST_NS = 5_000_000
 # A row's slow steps are watched for if they take this share of the time. A single short one may be noise.
 _LEAST_SHARE, _STALL_NS = 0.03, 15_000_000
 _FIRST_WATCH_STEPS = 120
+# Naming a slow step's function is worth this share of what the step wastes.
+_WORTH = 0.03
 _SAMPLES_A_SLOW_STEP, _SAMPLES_A_PERIOD = 12, 120
 # So many of a row's slow steps are sampled in an epoch.
 _WATCHED_SLOW_STEPS = 3
@@ -85,6 +87,7 @@ class RareFunctions:
         if not step.counted:
             self._uncounted = self._uncounted + Counter({k._replace(step=None): ns for k, ns in mine.items()})
             return
+        was_watched = self._sampler.is_watching
         stats, stacks = totals.phases[step.phase].stats, by_row(mine)
         others = {key: ns for key, ns in samples.items() if key.step and key.step.phase == step.phase}
         others = {key: ns for key, ns in others.items() if key.step is not step}
@@ -96,7 +99,7 @@ class RareFunctions:
             excess_ns = new.excess_ns(stats, node) - old.excess_ns(stats, node)
             if excess_ns < max(LEAST_NS, 0.1 * (step.end_ns - step.start_ns)):
                 continue
-            is_whole = node in stacks and stacks[node].total() >= _MOST * excess_ns
+            is_whole = was_watched and node in stacks and stacks[node].total() >= _MOST * excess_ns
             if node in stacks:
                 self._sites.note(step.phase, node.name, stacks[node].items(), totals.epoch)
                 found = _Sampled(self._unusual(node, stacks[node], others), excess_ns, is_whole)
@@ -132,6 +135,7 @@ class RareFunctions:
             if self._slow[key].sampled == _WATCHED_SLOW_STEPS:
                 sampler.end_watch()
         elif excess_ns > _LEAST_SHARE * gap * step_ns and (is_repeat or excess_ns > _STALL_NS):
+            sampler.allow_watching(round(_WORTH * excess_ns))
             interval_ns = max(excess_ns / _SAMPLES_A_SLOW_STEP, gap * step_ns / _SAMPLES_A_PERIOD)
             sampler.watch(key[0], max(_FIRST_WATCH_STEPS, 4 * gap), round(interval_ns))
 

@@ -64,6 +64,7 @@ class StackSampler:
         # The last sample, whether it had to take the interpreter by force, and its time and its row's first.
         self._previous: Key | None = None
         self._was_kept = False
+        self._doubtful: tuple[Key, list[FrameCopy], int] | None = None
         self._sampled_at = self._row_began = 0
         # Without the interpreter's lock, reading another thread's frames is never safe.
         self._closed = not getattr(sys, "_is_gil_enabled", lambda: True)()
@@ -86,6 +87,10 @@ class StackSampler:
             self._watched, self._watch_until = phase, self._log.steps + steps
             self._watch_interval_ns = min(_IDLE_INTERVAL_NS, max(_SHORTEST_INTERVAL_NS, interval_ns))
             self.wake()
+
+    def allow_watching(self, ns: int) -> None:
+        """Add this to what watching may cost."""
+        self._watching_ns -= ns
 
     def end_watch(self) -> None:
         self._watch_until = 0
@@ -126,7 +131,8 @@ class StackSampler:
                     interval = _SHORTEST_INTERVAL_NS
                 elif self._is_wanted(step):
                     # After a long sleep, what ran in most of it is not known.
-                    since = last + max(0, interval - _LONGEST_INTERVAL_NS) * (not self._previous)
+                    is_first = self._previous is None and interval > _LONGEST_INTERVAL_NS
+                    since = last + is_first * (interval - _SHORTEST_INTERVAL_NS)
                     since = since if step is None else max(since, now - (started - step.start_ns))
                     self._sample(step, since, now, late_ns=now - last - interval)
                     interval = self._interval(step, now - self._row_began)
@@ -186,6 +192,18 @@ class StackSampler:
             earlier_ns = ns // 2
         self._add(previous or key, earlier_ns := max(0, earlier_ns))
         self._add(key, ns - earlier_ns)
+        self._take_back_unless_kept(key, frames[:1])
+        if self._was_kept and previous != key:
+            self._doubtful = key, frames[:1], min(late_ns, ns - earlier_ns)
+
+    def _take_back_unless_kept(self, key: Key, innermost: list[FrameCopy]) -> None:
+        """A third thread can get the interpreter first, so that a late sample finds the next call.
+
+        That shows if this sample finds the same call, and did not have to wait for it.
+        """
+        doubtful, self._doubtful = self._doubtful, None
+        if doubtful and doubtful[:2] == (key, innermost) and not self._was_kept and key in self.samples:
+            self.samples[key] = max(0, self.samples.get(key, 0) - doubtful[2])
 
     def _add_collection(self, step: Step | None, frames: list[FrameCopy], ns: int) -> None:
         """It keeps the interpreter, so the sample comes while its caller is still on that line."""

@@ -10,6 +10,8 @@ from torch import nn
 import lightning_treeprof as tp
 
 pytestmark = pytest.mark.gpu
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
 
 HEAVY = 1
 
@@ -75,3 +77,26 @@ def test_weights_and_graphs_are_the_same(mode):
     assert any("CUDA graph" in note for note in report.notes) == (mode == "reduce-overhead")
     assert ("Sequential/1" in module_rows(report)) == (mode == "default")
     assert module_rows(report)["Sequential"]["cuda_ms"] > 0
+
+
+@triton.jit
+def double(source, target, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + offsets, 2 * tl.load(source + offsets))
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        y = torch.empty_like(x)
+        double[(x.numel() // 128,)](x, y, 128)
+        return y
+
+
+def test_a_users_triton_kernel_goes_to_its_module():
+    model = nn.Sequential(nn.Linear(64, 4096), Doubling(), nn.Linear(4096, 64)).cuda()
+    net, batch = torch.compile(model), torch.randn(8192, 64, device="cuda")
+    with torch.no_grad(), tp.profile(model, every_n_steps=1) as prof:
+        for _ in range(10):
+            net(batch)
+            prof.step()
+    assert module_rows(prof.report)["Sequential/1"]["cuda_ms"] > 0

@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from torch import fx
 
 from ..._torch_private import inductor
+from .wrapper import USERS_KERNEL
 
 
 class Weight(IntEnum):
@@ -28,7 +29,7 @@ _WEIGHTS = {
     Weight.REDUCTION: r"\w*(norm|softmax|cross_entropy|loss|pool)\w*|mean|sum|var|std|logsumexp",
     Weight.ARITHMETIC: r"i?(add|sub|mul|truediv)|div|neg|dropout\w*",
     Weight.LAYOUT: r"(view|expand|type)(_as)?|reshape|(un)?flatten|(un)?squeeze|permute|transpose|t|getitem|"
-    r"getattr|split|chunk|unbind|contiguous|clone|detach|to|float|half|bfloat16|size|input|subgraph",
+    r"getattr|split|chunk|unbind|contiguous|clone|detach|to|float|half|bfloat16|size|(new_)?empty\w*|input|subgraph",
 }
 # What an operation is called in the names of its kernels, forward and backward, if not by its own name.
 _KERNEL_WORDS = {
@@ -42,6 +43,7 @@ _KERNEL_WORDS = {
     r"\w*pool\w*": r"pool\dd|mean",
     r"instance_norm": r"batch_norm",
     r"rms_norm": r"rms_norm|pow",
+    r"triton_kernel\w*": USERS_KERNEL,
     r"relu": r"relu|threshold",
     r"relu6": r"hardtanh",
     r"dropout\w*": r"dropout|bernoulli",
@@ -164,6 +166,9 @@ class Trace:
                 made[node] = self._add(node, name.strip("_"), [source for source in sources if source])
                 if first and (name == "setitem" or (name.endswith("_") and not name.endswith("__"))):
                     made[first] = made[node]
+                elif name.startswith("triton_kernel"):
+                    outputs = (arg for arg in node.all_input_nodes if "empty" in str(arg.target))
+                    made.update(dict.fromkeys(outputs, made[node]))
         return []
 
     def _add_subgraph(

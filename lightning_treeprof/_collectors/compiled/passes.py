@@ -113,12 +113,19 @@ class Pass:
     def follow(self, kernel: Kernel, read: Flow) -> tuple[list[Operation], Flow]:
         """The operations that a kernel holds, and where it leaves the data that it reads."""
         if kernel.is_product:
-            product = self._matches[kernel]
-            return ([product], Flow(self._place_of(product), frozenset([product]))) if product else ([], read)
+            if (product := self._matches[kernel]) is None:
+                return [], read
+            written = Flow(self._place_of(product), frozenset([product]))
+            # A product that Inductor generates can take in the operations after it.
+            epilogue, written = self._follow_fused(kernel, written) if kernel.is_generated else ([], written)
+            return [product, *epilogue], written
         # Attention can be several products, with more of its own work between them.
         fed = {self._matches.get(reader) for reader in kernel.readers()}
         if inner := [op for op in read.makers if op in fed and "attention" in op.function]:
             return inner, read
+        return self._follow_fused(kernel, read)
+
+    def _follow_fused(self, kernel: Kernel, read: Flow) -> tuple[list[Operation], Flow]:
         reached = {op for op in read.makers if self._is_due(op, read.place)}
         stack = [op for maker in read.makers for op in self._following(maker)]
         stack += [op for op in self._sources if op.fits(kernel.words)]
@@ -140,7 +147,7 @@ class Pass:
 
     def _may_hold(self, kernel: Kernel, operation: Operation) -> bool:
         if operation in self._launches:
-            return "softmax" in kernel.words and "attention" in operation.function
+            return not kernel.is_product and "softmax" in kernel.words and "attention" in operation.function
         if operation.words in self._unnamed:
             return not _ONLY_COPIES.fullmatch(kernel.words)
         return operation.fits(kernel.words)

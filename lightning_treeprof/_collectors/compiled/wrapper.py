@@ -13,6 +13,8 @@ _NO_KERNEL = re.compile(
     r"assert_|reinterpret_tensor|get_raw_stream|copy_(if_)?misaligned|args\.|math\.|torch\.(cuda|xpu|_C)\.|"
     r"(max|min|int|float|len)$|\w+\.(size|stride|item|append|clear|view)$|torch\.ops\.aten\.(view|reshape)\."
 )
+# In place of the words of a Triton kernel that the user wrote.
+USERS_KERNEL = "custom"
 _PRODUCT = re.compile(r"(?<![a-z])([a-z]*mm|convolution|linear|attention)(?![a-z])")
 
 
@@ -109,6 +111,8 @@ class Wrapper:
         is_generated = callee.removesuffix(".run") in self._in_place
         # A library's kernel also lists what made its inputs. On the CPU, a generated one has no comment.
         words = comment[2] if comment and is_generated else callee
+        if is_generated and not callee.startswith(("triton_", "cpp_")):
+            words = USERS_KERNEL
         is_product = (not is_generated or "_tem_" in callee) and _PRODUCT.search(words) is not None
         node = comment[1].rpartition(" ")[2] if comment else None
         self.kernels.append(Kernel(callee, first_line, line, is_generated, is_product, words, node))

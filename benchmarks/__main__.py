@@ -19,9 +19,19 @@ os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", TREEPROF_STRICT="1")
 
 import torch
 
-from . import functions, overhead, parts, reading, workers, workloads
+from . import functions, overhead, parts, reading, work, workers, workloads
 
-SUITES = ("overhead", "alternating", "wrapper", "accuracy", "parts", "reading", "workers", "functions")
+SUITES = (
+    "overhead",
+    "alternating",
+    "wrapper",
+    "accuracy",
+    "parts",
+    "reading",
+    "workers",
+    "functions",
+    "work",
+)
 _LAUNCH_BOUND = ("small-gpu", "efficientnet", "deep-cpu")
 
 
@@ -41,6 +51,7 @@ def _cases(options: argparse.Namespace) -> list[tuple[str, tuple[Any, ...]]]:
         "reading": [(name,) for name in reading.PARTS if name in (options.only or [name])],
         "workers": [(name,) for name in workers.PARTS if name in (options.only or [name])],
         "functions": functions.cases(),
+        "work": [(name,) for name in work.CASES if on_gpu and name in ("peaks", *names)],
     }
     return [(suite, arguments) for suite in options.suites for arguments in cases[suite]]
 

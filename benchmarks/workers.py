@@ -1,6 +1,8 @@
 """Dataloader workers: the worker tree against times that the dataset takes itself, and what it costs."""
 
+import inspect
 import io
+import math
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -18,6 +20,8 @@ from torch.utils.data import DataLoader, Dataset
 import lightning_treeprof as tp
 
 _BATCH, _WORKERS = 16, 2
+# Those around the batches that are timed whatever they cost.
+_FLOOR_SPANS = 8
 
 # In a worker: the seconds that each piece of the batch took, by its own clock.
 _true: defaultdict[str, float] = defaultdict(float)
@@ -157,33 +161,39 @@ def accuracy(make: Callable[[], Dataset[Any]], batches: int) -> dict[str, Any]:
     }
 
 
-def _stamp(_: object) -> tuple[float, bool]:
-    """The time, and whether this batch is being timed."""
-    return time.perf_counter(), hasattr(Compose.__call__, "__wrapped__")
+def _stamp(_: object) -> tuple[float, float, bool]:
+    """The time, the worker's CPU time, and whether this batch is being timed."""
+    return time.perf_counter(), time.process_time(), hasattr(Compose.__call__, "__wrapped__")
 
 
-def slowdown(size: int, batches: int) -> dict[str, float]:
+def slowdown(size: int, seconds: float) -> dict[str, Any]:
     """What the timed batches add, against the run's other batches, which run none of the profiler's code.
 
     One worker sets the pace, so it never waits. Comparing two runs instead would drown 1% in noise.
     """
-    stamps = []
+    stamps: list[tuple[float, float, bool]] = []
     with tp.profile() as profile:
-        for stamp in _loader(Even(size), batches, _stamp, num_workers=1, prefetch_factor=16):
+        for stamp in _loader(Even(size), 10**7, _stamp, num_workers=1, prefetch_factor=8):
             stamps.append(stamp)
             profile.step()
-    # A stamp is taken in mid-batch, so a timed batch's cost lies on both sides of it.
-    spans = [(end - start, before or after) for (start, before), (end, after) in pairwise(stamps)]
-    usual = statistics.mean(seconds for seconds, touched in spans if not touched)
-    extra = sum(seconds - usual for seconds, touched in spans if touched)
-    timed = sum(is_timed for _, is_timed in stamps)
-    return {
-        "batch_ms": 1000 * usual,
-        "seconds": usual * len(spans),
-        "timed_batches": timed,
-        "ms_a_timed_batch": 1000 * extra / timed,
-        "slowdown_pct": 100 * extra / (usual * len(spans)),
-    }
+            if stamp[0] - stamps[0][0] > seconds:
+                break
+    found: dict[str, Any] = {"batches": len(stamps), "timed_batches": sum(stamp[2] for stamp in stamps)}
+    for column, clock in enumerate(("wall", "cpu")):
+        # A stamp is taken in mid-batch, so a timed batch's cost lies on both sides of it.
+        spans: dict[bool, list[float]] = {False: [], True: []}
+        for before, after in pairwise(stamps):
+            spans[before[2] or after[2]].append(after[column] - before[column])
+        usual, touched = statistics.mean(spans[False]), len(spans[True])
+        whole = usual * (len(stamps) - 1)
+        error = statistics.stdev(spans[False]) * math.sqrt(touched + touched**2 / len(spans[False]))
+        found[clock] = {
+            "batch_ms": 1000 * usual,
+            "slowdown_pct": 100 * (sum(spans[True]) - usual * touched) / whole,
+            "first_spans_ms": 1000 * sum(seconds - usual for seconds in spans[True][:_FLOOR_SPANS]),
+            "standard_error_pct": 100 * error / whole,
+        }
+    return found
 
 
 def start_up(context: str, rounds: int) -> dict[str, float]:
@@ -199,22 +209,26 @@ def start_up(context: str, rounds: int) -> dict[str, float]:
 
 def main_process() -> dict[str, float]:
     """What following a loader adds to taking a batch that is not timed."""
-    loader = DataLoader(range(2_000), batch_size=None, collate_fn=int)
+    loader = DataLoader(range(1_000), batch_size=None, collate_fn=int)
     seconds: dict[bool, list[float]] = {False: [], True: []}
-    for is_profiled in [False, True] * 15:
-        with tp.profile() if is_profiled else nullcontext():
+    with tp.profile(every_n_steps=10**9) as profile:
+        for is_followed in [False, True] * 30:
+            profile.step()
+            take = type(batches := iter(loader)).__next__
+            take = take if is_followed else inspect.unwrap(take)
             start = time.perf_counter()
-            list(loader)
-            seconds[is_profiled].append(time.perf_counter() - start)
+            for _ in range(len(loader)):
+                take(batches)
+            seconds[is_followed].append(time.perf_counter() - start)
     return {"added_us": 1e6 * (min(seconds[True]) - min(seconds[False])) / len(loader)}
 
 
 PARTS: dict[str, Callable[[], dict[str, Any]]] = {
     "accuracy-planted": partial(accuracy, Planted, 200),
     "accuracy-planted-short": partial(accuracy, Planted, 10),
-    "slowdown-tiny": partial(slowdown, 8, 10_000),
-    "slowdown-light": partial(slowdown, 30_000, 2_000),
-    "slowdown-heavy": partial(slowdown, 1_500_000, 200),
+    "slowdown-tiny": partial(slowdown, 2_000, 20),
+    "slowdown-light": partial(slowdown, 50_000, 20),
+    "slowdown-heavy": partial(slowdown, 400_000, 20),
     "start-fork": partial(start_up, "fork", 10),
     "start-spawn": partial(start_up, "spawn", 3),
     "main-process": main_process,

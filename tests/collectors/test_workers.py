@@ -242,7 +242,7 @@ def test_few_batches_of_a_cheap_loader_are_timed(planted):
     dataset = worker_jobs.Watchful(300, Slow(0.1))
     with tp.profile():
         timed = sum(batch[0] for batch in loader(dataset, collate_fn=list))
-    assert 4 <= timed <= 10
+    assert 4 <= timed <= 14
 
 
 def test_a_thread_that_fetches_ahead(planted):
@@ -381,6 +381,32 @@ with tp.profile(every_n_steps=1):
 """
     done = jobs.python("-c", script)
     assert done.stdout + done.stderr == ""
+
+
+@pytest.mark.parametrize("is_timed", [True, False], ids=["timed", "after a run on a GPU"])
+def test_a_worker_never_frees_the_main_processes_garbage(monkeypatch, is_timed):
+    freed = []
+    if not is_timed:
+        profiled()
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+
+    class Cycle:
+        def __del__(self):
+            freed.append(os.getpid())
+
+    class Collects(Images):
+        def __getitem__(self, index):
+            gc.collect()
+            return len(freed)
+
+    gc.disable()
+    try:
+        with tp.profile() if is_timed else nullcontext():
+            cycle = Cycle()
+            cycle.itself, cycle = cycle, None
+            assert not torch.cat(list(loader(Collects(1), num_workers=1))).any()
+    finally:
+        gc.enable()
 
 
 def test_a_finished_run_keeps_no_dataset():

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
+from msgspec import Struct
+
 from ..._events.call_tree import Frame, Node
 from ..._events.labels import Label
 from ..._record.model import MEMORY_PARTS, Holder, Memory
@@ -15,10 +17,12 @@ from .state import ACTIVATIONS, GRADIENTS, OTHER, Share
 
 BEFORE = -1
 _HOLDERS_KEPT = 5
+# What the step found allocated. cuBLAS keeps tens of megabytes for each thread that calls it.
+_OLDER = Label("workspaces and older tensors", "root")
 
 
-@dataclass(slots=True, eq=False)
-class Block:
+# Thousands of tracked objects would bring on a full garbage collection.
+class Block(Struct, gc=False, eq=False):
     """Its times are positions among the step's allocations and frees."""
 
     bytes: int
@@ -78,7 +82,7 @@ class Holdings:
                 amounts[block.shares[0].kind, None] += left
             else:
                 amounts[
-                    ACTIVATIONS if block.is_activation else OTHER, block.frame.node if block.frame else None
+                    ACTIVATIONS if block.is_activation else OTHER, block.frame.node if block.frame else _OLDER
                 ] += left
             amounts[OTHER, None] += block.padding
         return cls(+amounts)
@@ -120,7 +124,9 @@ class Holdings:
             elif node.label.kind == "backward" or node.label.part == "forward":
                 modules.setdefault(("", node.label.kind == "backward"), position)
         for (kind, owner), amount in self.amounts.items():
-            if isinstance(owner, Label):
+            if owner is _OLDER:
+                yield 0, kind, amount
+            elif isinstance(owner, Label):
                 keys = ((path, kind == GRADIENTS) for path in _enclosing(owner.module or ""))
                 yield next((modules[key] for key in keys if key in modules), 0), kind, amount
             else:

@@ -61,7 +61,11 @@ def outline(
     if not max_lines or view.depth is not None or view.min_pct != View().min_pct:
         return drawn
     while len(drawn) > max_lines and 0 < least < whole:
+        # Drawing is slow, so skip the limits that are sure to leave too many rows.
+        sizes = sorted((size(item) for item, _, _ in drawn if item.row and not item.is_rest), reverse=True)
         least *= 1.4
+        while len(sizes) > max_lines and least <= sizes[max_lines] and least < whole:
+            least *= 1.4
         drawn = list(_draw(roots, shown_below, None))
     return drawn[: 3 * max_lines]
 

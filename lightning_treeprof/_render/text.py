@@ -52,9 +52,10 @@ def _lines(analysis: Analysis, view: View, modules_view: View) -> list[Line]:
     # Whoever asks for operators wants more than a screen.
     most = math.inf if any(tree.tree == "ops" for tree in record.trees) else _SCREEN_LINES
     remarks = remark_lines(analysis)
+    opening, unlike = [header_lines(analysis), diagnosis_lines(analysis.diagnoses)], _unlike_lines(analysis)
     for sizes in _SIZES:
-        above, below = list(_summary(analysis, view, sizes)), list(_elsewhere(analysis, view, sizes))
-        totals = [*_unlike_lines(analysis), *model_lines(record, brief=sizes is not _SIZES[0])]
+        above, below = [*opening, *_summary(analysis, view, sizes)], list(_elsewhere(analysis, view, sizes))
+        totals = [*unlike, *model_lines(record, brief=sizes is not _SIZES[0])]
         room = most - len(joined([*above, totals, *below, remarks])) - 1
         if (
             room >= (_MODULE_SIZES[2] if sizes is _SIZES[0] else _MODULE_SIZES[3])
@@ -77,8 +78,6 @@ def _unlike_lines(analysis: Analysis) -> list[Line]:
 
 
 def _summary(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Line]]:
-    yield header_lines(analysis)
-    yield diagnosis_lines(analysis.diagnoses)
     yield [*sum_lines(analysis, sizes.sums), *idle_lines(analysis)]
     if spread := analysis.record.spread:
         yield spread_lines(spread)

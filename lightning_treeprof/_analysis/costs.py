@@ -26,7 +26,7 @@ class Cost(Struct, gc=False):
     steps: int
     # How much less it is if all that the samples had over ordinary steps, in this part of the step, was here.
     bias_ms: float = 0.0
-    # How much less again, if a lone sample caught this part of the step at a slow moment.
+    # How much less again if a lone sample caught this part of the step at a slow moment, or none is known.
     luck_ms: float = 0.0
     # What is left of the samples' own figure, once they are weighed against every step.
     weight: float = 1.0
@@ -101,6 +101,7 @@ def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:
         if sampled.epoch != steps.epoch and is_unlike(seen, usual):
             # The row has changed since the sample, which says nothing of it now.
             if cost := _add(found, key, steps, index, CPU):
+                cost.luck_ms = cost.ms  # Any of it may be its modules'.
                 for piece in mine:
                     _add_gpu_waits(cost, sampled, piece)
             continue

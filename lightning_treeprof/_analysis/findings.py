@@ -20,6 +20,7 @@ _LEAST_SHARE = 0.01
 _NOTABLE_SHARE = 0.05
 _NOTABLE_MS = 0.5
 _SIBLING_RATIO = 4.0
+_LIKE_WORK = 2.0
 _CHANGE_RATIO = 1.5
 _SIGMAS = 4.0
 # A function is named if it has this much of a row's self time.
@@ -70,15 +71,16 @@ def findings_of(metrics: Metrics) -> list[Finding]:
             continue
         is_listed = cost.ms >= notable_ms or len(findings) < _ALWAYS
         siblings_ms = _siblings_ms(cost, costs) if compares and is_listed else None
-        then = earlier.get(key)
+        then = earlier.get(key) if cost.sure_ms or cost.tree.tree == "sampled" else None
+        is_sure = _is_steady(cost) or not metrics.record.is_contended
         finding = Finding(
             cost,
             clock,
             pct=100 * cost.ms / step_ms,
             sibling_ratio=cost.ms / siblings_ms if siblings_ms else None,
             previous_ms=then.ms if then else None,
-            stands_out=siblings_ms is not None and _exceeds(cost, siblings_ms, 0, _SIBLING_RATIO, notable_ms),
-            changed=then is not None and _has_grown(metrics, cost, then, drift, notable_ms),
+            stands_out=is_sure and siblings_ms is not None and _exceeds(cost, siblings_ms, 0, _SIBLING_RATIO, notable_ms),
+            changed=is_sure and then is not None and _has_grown(metrics, cost, then, drift, notable_ms),
         )
         if len(findings) < _ALWAYS or finding.is_flagged or cost.ms >= _NOTABLE_SHARE * step_ms:
             findings.append(finding._replace(evidence=tuple(_evidence(metrics.record, finding))))
@@ -101,7 +103,7 @@ def _siblings_ms(cost: Cost, costs: Costs) -> float | None:
         (other.row.module or "", other.ms)
         for other in costs.values()
         if other.row.class_name == row.class_name and other.row.direction == row.direction
-        if other.row.kind == row.kind and other is not cost
+        if other.row.kind == row.kind and other is not cost and _has_like_work(cost, other)
     ]
     same_place = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", row.module)))).fullmatch
     times = [ms for name, ms in alike if same_place(name)]
@@ -111,14 +113,25 @@ def _siblings_ms(cost: Cost, costs: Costs) -> float | None:
     return statistics.median_low(times) if times else None
 
 
-def _exceeds(cost: Cost, base_ms: float, base_error_ms: float, ratio: float, notable_ms: float) -> bool:
-    sure_ms = cost.sure_ms
-    # A row whose fastest call is slow is slow, however its slowest ones vary.
+def _has_like_work(cost: Cost, other: Cost) -> bool:
+    """Blocks of one class may work on tensors of very different sizes, as in a U-Net."""
+    columns = filter(None, map(cost.tree.columns.get, ("self_flops", "self_moved_bytes")))
+    pairs = ((column[cost.index] or 0, column[other.index] or 0) for column in columns)
+    # Extra work in a module's own code is what is looked for, so only a library's layers are excused.
+    return not cost.row.class_source or all(mine <= _LIKE_WORK * theirs for mine, theirs in pairs if theirs)
+
+
+def _is_steady(cost: Cost) -> bool:
+    """A row whose fastest call is slow is slow, however its slowest ones vary."""
     row = cost.row
     fastest_ms = (row.min_ns or 0) / 1e6 * row.calls / cost.tree.steps
     children_ms = cost.tree.ms(cost.tree.cpu_ns[cost.index]) - cost.ms / cost.weight
-    steady = cost.steps > 1 and fastest_ms - children_ms > 0.5 * cost.ms
-    noise_ms = _SIGMAS * math.hypot(0 if steady else cost.error_ms, base_error_ms)
+    return cost.steps > 1 and fastest_ms - children_ms > 0.5 * cost.ms
+
+
+def _exceeds(cost: Cost, base_ms: float, base_error_ms: float, ratio: float, notable_ms: float) -> bool:
+    sure_ms = cost.sure_ms
+    noise_ms = _SIGMAS * math.hypot(0 if _is_steady(cost) else cost.error_ms, base_error_ms)
     return sure_ms >= ratio * base_ms and sure_ms - base_ms >= max(notable_ms, noise_ms)
 
 

@@ -25,6 +25,7 @@ def _options() -> argparse.Namespace:
     add("names", nargs="*", default=["*"], help="of cases, with wildcards")
     add("--only", choices=("cpu", "gpu"), help="by default, all that this machine can run")
     add("--cores", type=pool.core_list, help="such as 0-7: run cases side by side, on cores of their own")
+    add("--rounds", type=int, default=1, help="of twins and job in turn; more even out a noisy machine")
     add("--traceml", action="store_true", help="run each job under TraceML too")
     add("--keep", type=Path, help="a new folder for the reports")
     add("--output", type=Path, default=Path("benchmark-results.json"))
@@ -40,7 +41,10 @@ def main() -> None:
     if not options.summarize:
         tasks = [
             pool.Task(
-                case.name, partial(measure, case, options.keep, options.traceml), case.cores, case.on_gpu
+                case.name,
+                partial(measure, case, options.keep, options.traceml, options.rounds),
+                case.cores,
+                case.on_gpu,
             )
             for case in all_cases()
             if any(fnmatch(case.name, name) for name in options.names)

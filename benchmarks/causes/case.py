@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import lightning as L
@@ -131,29 +133,48 @@ def _ask_traceml(case: Case, folder: Path) -> dict[str, Any]:
         return {"kind": "failed to run", "summary": repr(error)}
 
 
-def measure(case: Case, keep: Path | None = None, with_traceml: bool = False) -> dict[str, Any]:
-    """The job, then a twin for each cause, then the job again to even out drift. `keep` gets the reports."""
+def measure(
+    case: Case, keep: Path | None = None, with_traceml: bool = False, rounds: int = 1
+) -> dict[str, Any]:
+    """The job, then `rounds` times a twin for each cause and the job again. `keep` gets the reports.
+
+    A machine's speed drifts, so each twin is set against the runs of the job just before and after it.
+    Gains are medians, predicted and measured alike. What was found, and so the fixes, are the first run's.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(keep or scratch) / case.name
-        before, report = run(case, {}, folder / "slow")
-        found = {diagnosis["cause"]: diagnosis for diagnosis in reversed(report.diagnoses)}
-        twins = {cause: run(case, {cause: found.get(cause)}, folder / cause) for cause in case.causes}
-        after = run(case, {}, folder / "again")[0] if twins else before
+        slow = [run(case, {}, folder / "slow")]
+        report = slow[0][1]
+        twins: dict[str, list[tuple[float, Any]]] = {cause: [] for cause in case.causes}
+        for number in range(rounds if twins else 0):
+            suffix = f"-{number + 1}" * bool(number)
+            for cause, runs in twins.items():
+                runs.append(run(case, {cause: _first(report, cause)}, folder / f"{cause}{suffix}"))
+            slow.append(run(case, {}, folder / f"again{suffix}"))
         peer = {"traceml": _ask_traceml(case, Path(scratch) / "traceml")} if with_traceml else {}
-    gains = {
-        cause: {
-            "predicted_pct": found.get(cause, {}).get("gain_pct"),
-            "range_pct": found.get(cause, {}).get("gain_range_pct"),
-            "measured_pct": 100 * (1 - 2 * seconds / (before + after)),
-            "left": [diagnosis["cause"] for diagnosis in twin.diagnoses],
-        }
-        for cause, (seconds, twin) in twins.items()
-    }
     return {
         "planted": case.causes,
         "found": [diagnosis["cause"] for diagnosis in report.diagnoses],
-        "gains": gains,
-        "seconds": [before, after],
+        "gains": {cause: _gain(cause, slow, runs) for cause, runs in twins.items()},
+        "seconds": [seconds for seconds, _ in slow],
         **peer,
         "details": {"text": str(report)},
+    }
+
+
+def _first(report: Any, cause: str) -> dict[str, Any] | None:
+    return next((diagnosis for diagnosis in report.diagnoses if diagnosis["cause"] == cause), None)
+
+
+def _gain(cause: str, slow: list[tuple[float, Any]], twins: list[tuple[float, Any]]) -> dict[str, Any]:
+    found = [one for _, report in slow if (one := _first(report, cause)) and one["gain_pct"] is not None]
+    around = ((before + after) / 2 for (before, _), (after, _) in pairwise(slow))
+    measured = [100 * (1 - seconds / base) for (seconds, _), base in zip(twins, around, strict=True)]
+    ranges = zip(*(one["gain_range_pct"] for one in found), strict=True)
+    return {
+        "predicted_pct": median(one["gain_pct"] for one in found) if found else None,
+        "range_pct": list(map(median, ranges)) or None,
+        "measured_pct": median(measured),
+        "rounds_pct": measured,
+        "left": [diagnosis["cause"] for diagnosis in twins[0][1].diagnoses],
     }

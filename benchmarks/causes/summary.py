@@ -24,7 +24,7 @@ def case_lines(name: str, result: dict[str, Any]) -> Iterator[str]:
         return
     mark = "" if _comes_first(result) else "  WRONG"
     peer = f"; TraceML: {result['traceml']['kind']}" if "traceml" in result else ""
-    times = " and ".join(f"{seconds:.2f}" for seconds in result["seconds"])
+    times = ", ".join(f"{seconds:.2f}" for seconds in result["seconds"])
     yield f"{name} ({times} s): found {', '.join(result['found']) or 'nothing'}{mark}{peer}"
     for cause, gain in result["gains"].items():
         predicted = "none"

@@ -35,12 +35,14 @@ class Analysis(Metrics):
         return sums_of(self, self.findings)
 
     @property
-    def is_sample_unlike(self) -> bool:
-        """Whether the modules' times come from steps far slower than this epoch's."""
+    def unlike_sample_ms(self) -> float | None:
+        """The step that the modules' times come from, if it was far slower than this epoch's steps."""
         steps, sampled = self.steps, self.sampled
         if not (steps and sampled):
-            return False
-        return is_unlike(self.gpu_ms or busy_ms(sampled), steps.step_ms)
+            return None
+        if sampled.gpu_steps:
+            return sampled.ms(sampled.cuda_ns[0] or 0) if self.gpu_cap_ms else None
+        return busy_ms(sampled) if is_unlike(busy_ms(sampled), steps.step_ms) else None
 
     @cached_property
     def gpu_waits(self) -> GpuWaits | None:

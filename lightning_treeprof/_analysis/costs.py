@@ -71,8 +71,8 @@ def row_name(tree: Tree, index: int) -> str:
 
 # A record is copied as it gains earlier epochs and other ranks, and each copy has the same trees.
 @lru_cache(maxsize=4)
-def costs_of(steps: Tree | None, sampled: Tree | None, clock: str) -> Costs:
-    """Costliest first."""
+def costs_of(steps: Tree | None, sampled: Tree | None, clock: str, cap_ms: float | None = None) -> Costs:
+    """Costliest first, and together no more than `cap_ms`."""
     steps, sampled = steps and without_functions(steps), sampled and without_functions(sampled)
     found: Costs = {}
     if clock == CPU and steps and sampled:
@@ -83,7 +83,17 @@ def costs_of(steps: Tree | None, sampled: Tree | None, clock: str) -> Costs:
     elif steps and clock == CPU:
         for index, key in enumerate(steps.keys):
             _add(found, key, steps, index, CPU)
+    if cap_ms is not None:
+        _cut(list(found.values()), cap_ms)
     return {cost.key: cost for cost in sorted(found.values(), key=lambda cost: -cost.ms)}
+
+
+def _cut(costs: list[Cost], cap_ms: float) -> None:
+    times = [cost.ms for cost in costs]
+    excess = sum(times) - cap_ms
+    for cost, ms in zip(costs, fitted(times, cap_ms, 1.0), strict=True):
+        cost.bias_ms = min(ms, max(0.0, excess - (cost.ms - ms)))
+        cost.weight, cost.ms = ms / cost.ms, ms
 
 
 def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:

@@ -72,14 +72,17 @@ def findings_of(metrics: Metrics) -> list[Finding]:
         is_listed = cost.ms >= notable_ms or len(findings) < _ALWAYS
         siblings_ms = _siblings_ms(cost, costs) if compares and is_listed else None
         then = earlier.get(key) if cost.sure_ms or cost.tree.tree == "sampled" else None
-        is_sure = _is_steady(cost) or not metrics.record.is_contended
+        # Another process may take the core at the same point of every sample.
+        is_sure = not metrics.record.is_contended or (cost.tree.tree == "steps" and _is_steady(cost))
         finding = Finding(
             cost,
             clock,
             pct=100 * cost.ms / step_ms,
             sibling_ratio=cost.ms / siblings_ms if siblings_ms else None,
             previous_ms=then.ms if then else None,
-            stands_out=is_sure and siblings_ms is not None and _exceeds(cost, siblings_ms, 0, _SIBLING_RATIO, notable_ms),
+            stands_out=is_sure
+            and siblings_ms is not None
+            and _exceeds(cost, siblings_ms, 0, _SIBLING_RATIO, notable_ms),
             changed=is_sure and then is not None and _has_grown(metrics, cost, then, drift, notable_ms),
         )
         if len(findings) < _ALWAYS or finding.is_flagged or cost.ms >= _NOTABLE_SHARE * step_ms:
@@ -126,7 +129,7 @@ def _is_steady(cost: Cost) -> bool:
     row = cost.row
     fastest_ms = (row.min_ns or 0) / 1e6 * row.calls / cost.tree.steps
     children_ms = cost.tree.ms(cost.tree.cpu_ns[cost.index]) - cost.ms / cost.weight
-    return cost.steps > 1 and fastest_ms - children_ms > 0.5 * cost.ms
+    return cost.steps > 1 and row.calls > 1 and fastest_ms - children_ms > 0.5 * cost.ms
 
 
 def _exceeds(cost: Cost, base_ms: float, base_error_ms: float, ratio: float, notable_ms: float) -> bool:

@@ -4,6 +4,7 @@ from typing import get_args
 
 from .._record.model import GPU_BOUND, Part, Record, Tree
 from .costs import CPU, CUDA, Costs, costs_of
+from .weighing import most_gpu_ms
 
 PARTS: tuple[Part, ...] = get_args(Part)
 
@@ -15,6 +16,8 @@ class Metrics:
         self.sampled = sampled = record.module_tree
         gpu_ns = sampled.cuda_ns[0] if sampled else None
         self.gpu_ms = sampled.ms(gpu_ns) if sampled and gpu_ns is not None else None
+        self.gpu_cap_ms = most_gpu_ms(record, self.gpu_ms or 0.0)
+        self.gpu_ms = self.gpu_cap_ms or self.gpu_ms
         # The sampled steps' GPU time over the mean of the ordinary steps.
         self.gpu_busy: float | None = None
         if steps and steps.total_ns and self.gpu_ms is not None:
@@ -23,7 +26,7 @@ class Metrics:
         self.clock = CUDA if self.is_gpu_bound else CPU
 
     def costs(self, clock: str) -> Costs:
-        return costs_of(self.steps, self.sampled, clock)
+        return costs_of(self.steps, self.sampled, clock, self.gpu_cap_ms if clock == CUDA else None)
 
     def parts(self, phase: str) -> dict[str, float]:
         """Host ms per step in each broad part of a step. A part that was not seen is left out."""

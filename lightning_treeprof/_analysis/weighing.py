@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from .._record.model import Tree
+from .._record.model import Record, Tree
 
 # Sampled steps may be this much slower in all their rows alike, since they run code that others do not.
 _EVENLY_SLOWER = 1.25
 # With fewer samples than this, their own spread says nothing of their noise.
 _ENOUGH_SAMPLES = 3
+# With fewer steps than this, much of their GPU work may still be queued when the epoch ends.
+_ENOUGH_STEPS = 20
 _SIGMAS = 2.0
 _UNLIKE_RATIO, _UNLIKE_MS = 2.0, 0.5
 
@@ -15,6 +17,18 @@ _UNLIKE_RATIO, _UNLIKE_MS = 2.0, 0.5
 def is_unlike(sampled_ms: float, usual_ms: float) -> bool:
     """Whether samples are too slow to say anything of the usual step."""
     return sampled_ms > max(_UNLIKE_RATIO * usual_ms, usual_ms + _UNLIKE_MS)
+
+
+def most_gpu_ms(record: Record, sampled_ms: float) -> float | None:
+    """The GPU time that a step has room for, if the samples have clearly more.
+
+    A host that runs ahead leaves its backlog to the held steps, so their time counts too.
+    """
+    steps, probed = record.find(record.phase, "steps"), record.find("probed", "steps")
+    if steps is None or steps.steps < _ENOUGH_STEPS:
+        return None
+    room_ms = steps.ms(steps.total_ns + (probed.total_ns if probed else 0))
+    return room_ms if 0 < _EVENLY_SLOWER * room_ms < sampled_ms else None
 
 
 def busy_ms(tree: Tree) -> float:

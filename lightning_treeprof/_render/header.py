@@ -66,8 +66,8 @@ def _gpu_facts(analysis: Analysis) -> Iterator[str]:
     if record.peak_bytes:
         yield f"peak GPU memory {quantity(record.peak_bytes)}"
     if sampled and (busy := analysis.gpu_busy) is not None:
-        when = "" if sampled.epoch == record.epoch else f" in epoch {sampled.epoch}"
-        yield f"GPU {100 * busy:.0f}% busy ({number(analysis.gpu_ms)} ms a step{when}, {record.device})"
+        when = "a step" if sampled.epoch == record.epoch else f"in epoch {sampled.epoch}"
+        yield f"GPU {100 * busy:.0f}% busy ({number(analysis.gpu_ms)} ms {when}, {record.device})"
     if record.work and (mfu := mfu_pct(record)) is not None:
         type, peak = next(iter(record.work.peak_flops_per_s.items()))
         places = 0 if mfu >= 10 else 1 if mfu >= 1 else 2

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from .._analysis.analysis import Analysis, analyse
+from .._analysis.analysis import analyse
 from .._analysis.diagnoses.diagnosis import Place
 from .._analysis.loaders import waiting_pct
 from .._analysis.sums import Sum
@@ -54,17 +54,17 @@ def _report(record: Record) -> dict[str, Any]:
             for one in analysis.diagnoses
         ],
         "heading": sums_heading(analysis),
-        "sums": [_sum(analysis, one) for one in analysis.sums],
+        "sums": [_sum(one) for one in analysis.sums],
         "totals": [line.text for line in (*idle_lines(analysis), *model_lines(record))],
         "loaders": [_loader(record, loader) for loader in record.loaders],
         "trees": [_tree(tree) for tree in (*record.trees, *filter(None, [record.latest]))],
     }
 
 
-def _sum(analysis: Analysis, one: Sum) -> dict[str, Any]:
+def _sum(one: Sum) -> dict[str, Any]:
     place = Place.of(one.largest.tree, one.largest.index)._asdict()
     figures = {"ms": one.ms, "pct": one.pct, "flagged": one.is_flagged}
-    return {"title": sum_title(one), "evidence": sum_evidence(analysis, one), **figures, **place}
+    return {"title": sum_title(one), "evidence": sum_evidence(one), **figures, **place}
 
 
 def _loader(record: Record, loader: Loader) -> dict[str, Any]:

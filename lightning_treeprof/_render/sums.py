@@ -16,7 +16,9 @@ _SOURCE = re.compile(r" \([^()]*:\d+\)$")
 
 
 def sums_heading(analysis: Analysis) -> str:
-    return "Where the time goes" + " on the GPU" * (analysis.clock == CUDA)
+    heading = "Where the time goes" + " on the GPU" * (analysis.clock == CUDA)
+    earlier = {one.largest.tree.epoch for one in analysis.sums} - {analysis.record.epoch}
+    return heading + "".join(f" (sampled in epoch {epoch})" for epoch in earlier)
 
 
 def sum_title(one: Sum, max_width: int = WIDTH) -> str:
@@ -27,13 +29,10 @@ def sum_title(one: Sum, max_width: int = WIDTH) -> str:
     return next((title for title in titles if cell_len(title) <= max_width), one.title)
 
 
-def sum_evidence(analysis: Analysis, one: Sum) -> list[str]:
-    """The most telling first."""
-    epoch = one.largest.tree.epoch
+def sum_evidence(one: Sum) -> list[str]:
+    """The most telling first. The heading has the epoch."""
     evidence = (
-        list(one.finding.evidence)
-        if one.finding
-        else [f"in epoch {epoch}"] * (epoch != analysis.record.epoch)
+        [text for text in one.finding.evidence if not text.startswith("in epoch ")] if one.finding else []
     )
     return evidence + ([] if one.limit_pct is None else [f"{one.limit_pct:.0f}% of its limit"])
 
@@ -43,10 +42,13 @@ def sum_lines(analysis: Analysis, most: int) -> list[Line]:
     sums = [one for rank, one in enumerate(analysis.sums) if rank < most or one.is_flagged]
     if not sums:
         return []
-    notes = [sum_evidence(analysis, one) for one in sums]
+    notes = [sum_evidence(one) for one in sums]
     # Titles give up their classes and sources before the evidence gives up a function's name.
     room = WIDTH - _FIGURES_WIDTH - 2 - max(cell_len("; ".join(evidence[:2])) for evidence in notes)
-    width = min(_TITLE_WIDTH, max(room, _LEAST_TITLE_WIDTH, *(cell_len(one.title) for one in sums)))
+    width = min(
+        _TITLE_WIDTH,
+        max(room, len(sums_heading(analysis)), _LEAST_TITLE_WIDTH, *(cell_len(one.title) for one in sums)),
+    )
     body = [
         ([sum_title(one, width), number(one.ms), f"{one.pct:.0f}"], "yellow" * one.is_flagged) for one in sums
     ]

@@ -79,10 +79,12 @@ def _modules_table(
         "backward",
         "self",
     ]
-    heading += ["CPU"] * on_gpu + ["memory" if has_peak else "keeps"] * has_memory + ["calls"]
+    heading += ["CPU"] * on_gpu + ["memory" if has_peak else "keeps"] * has_memory
     has_limits = "self_limit_ns" in tree.columns
+    has_calls = not (on_gpu and has_memory and has_limits)  # There is no room for all.
+    heading += ["calls"] * has_calls
     has_flops = not has_limits and any(tree.column("self_flops"))
-    heading += ["of its limit"] * has_limits + ["FLOPs"] * has_flops
+    heading += ["of limit"] * has_limits + ["FLOPs"] * has_flops
     body = []
     for item, label, _ in outline(
         roots, view, sum(root.times.total for root in roots), compact=True, max_lines=max_lines
@@ -95,7 +97,7 @@ def _modules_table(
         cells += [number(item.cpu.total)] * on_gpu
         amount = item.peak_bytes if has_peak else item.left_bytes
         cells += ["" if amount is None else quantity(amount)] * has_memory
-        cells.append(count(item.calls))
+        cells += [count(item.calls)] * has_calls
         cells += [_against_limit(item, is_gpu_bound)] * has_limits
         cells += [quantity(item.load.flops, "") if item.load.flops else ""] * has_flops
         body.append((cells, ""))

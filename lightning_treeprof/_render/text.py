@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from .._analysis.analysis import Analysis, analyse
 from .._analysis.functions import without_functions
-from .._analysis.weighing import busy_ms
 from .._figures import number, plural
 from .._record.model import STEP_PHASES, Record, Spread, View
 from . import tables
@@ -70,11 +69,10 @@ def _lines(analysis: Analysis, view: View, modules_view: View) -> list[Line]:
 
 def _unlike_lines(analysis: Analysis) -> list[Line]:
     """A sample that is old or unlucky must not pass for the usual step."""
-    if not (analysis.is_sample_unlike and analysis.sampled and analysis.steps):
+    if (sampled_ms := analysis.unlike_sample_ms) is None or analysis.steps is None:
         return []
-    sampled_ms, step_ms = analysis.gpu_ms or busy_ms(analysis.sampled), analysis.steps.step_ms
     text = f"These times are not typical: they are of a {number(sampled_ms)} ms step, and this epoch's"
-    return [Line(f"{text} take {number(step_ms)} ms.", "yellow")]
+    return [Line(f"{text} take {number(analysis.steps.step_ms)} ms.", "yellow")]
 
 
 def _summary(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Line]]:

@@ -6,7 +6,9 @@ import jobs
 import pytest
 from jobs import Job, delay, fit, loader
 
+import lightning_treeprof as tp
 from lightning_treeprof._analysis.diagnoses import ranking
+from lightning_treeprof._record.model import Record, Row, Tree
 
 RARELY = {"every_n_steps": 40, "warmup_steps": 0}
 
@@ -32,7 +34,7 @@ def test_steps_that_become_far_faster_are_sampled_anew(clock, monkeypatch):
     reports = fit(SlowForAWhile(), loader(40), options={}, max_epochs=4)
     assert [bool(jobs.rows(report, tree="sampled")) for report in reports] == [True, True, True, False]
     assert [f["ms"] for f in reports[-1].findings] == pytest.approx([0.6] * 4)
-    assert "of epoch 2" in str(reports[-1])
+    assert "Where the time goes (sampled in epoch 2)" in str(reports[-1])
 
 
 def test_a_pause_in_a_sample_does_not_outweigh_its_parent(clock):
@@ -66,6 +68,21 @@ def test_a_busy_machine_makes_no_module_look_new(clock, monkeypatch):
     assert any(finding["ms"] > 1 for finding in findings), "some samples are hit"
     assert not any(finding["changed"] or finding["stands_out"] for finding in findings)
     assert all(sum(finding["pct"] for finding in report.findings) <= 100.001 for report in reports)
+
+
+def test_gpu_times_never_outweigh_the_epoch():
+    """Another process took the GPU for 30 ms of the one held step."""
+    layers = [Row(0, str(n), "module", 1, 10**5, direction="forward", module=str(n)) for n in range(4)]
+    gpu_ns = {"self_cuda_ns": (0, 5 * 10**6, 35 * 10**6, 5 * 10**6, 5 * 10**6)}
+    trees = (
+        Tree("train", "steps", 50, (Row(-1, "step", "root", 50, 10**9),)),
+        Tree("train", "sampled", 1, (Row(-1, "step", "root", 1, 0), *layers), gpu_steps=1, columns=gpu_ns),
+    )
+    report = tp.Report(Record("loop", "run", 0, 0, True, 0.0, trees, device="a GPU"))
+    assert sum(f["ms"] for f in report.findings) == pytest.approx(20)
+    assert sum(f["pct"] for f in report.findings) == pytest.approx(100)
+    assert not any(f["stands_out"] for f in report.findings)
+    assert "not typical: they are of a 50.0 ms step" in str(report)
 
 
 def test_a_row_that_grew_is_not_called_new(clock):

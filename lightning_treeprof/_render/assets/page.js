@@ -86,12 +86,12 @@ function showDiagnoses(diagnoses) {
 }
 
 function showSums({ heading, sums, totals }) {
-  $("sums-title").textContent = `${heading}, each step`;
+  $("sums-title").textContent = heading;
   $("totals").textContent = totals.join("\n");
   $("sums").replaceChildren(...sums.map((sum) => {
     const row = element("tr", sum.flagged ? "flagged" : "");
     row.appendChild(element("td", "", sum.title)).append(element("div", "evidence", sum.evidence.join("; ")));
-    row.append(element("td", "figure", `${figure(sum.ms)} ms`), element("td", "figure", `${sum.pct.toFixed(0)}%`));
+    row.append(element("td", "figure", `${figure(sum.ms)} ms a step`), element("td", "figure", `${sum.pct.toFixed(0)}%`));
     row.onclick = () => reveal(sum);
     return row;
   }));

@@ -81,7 +81,8 @@ def clock_with_functions(monkeypatch):
     from lightning_treeprof._run import overhead
 
     fake = jobs.FakeClock()
-    monkeypatch.setattr(log, "perf_counter_ns", fake)
+    # As a bound method, it is not timed as a transform of the datasets that refer to it.
+    monkeypatch.setattr(log, "perf_counter_ns", fake.__call__)
     monkeypatch.setattr(overhead, "cost_of_a_call", lambda: 0)
     monkeypatch.setattr(cpu, "thread_times", lambda thread: None)  # The machine's load is in real time.
     monkeypatch.setattr(jobs, "wait", fake.wait)
@@ -110,3 +111,12 @@ def trace(monkeypatch):
     assert not calls.open, "unbalanced NVTX ranges"
     switches = [call for call in calls.calls if call in ("start", "stop")]
     assert switches == ["start", "stop"] * (len(switches) // 2)
+
+
+@pytest.fixture
+def delays_are_work(monkeypatch):
+    """A delay planted in a module stands for its computing, so the rules that would find it are off."""
+    from lightning_treeprof._analysis.diagnoses import ranking
+
+    rules = [rule for rule in ranking.RULES if not rule.__module__.endswith(("python_code", "slow_module"))]
+    monkeypatch.setattr(ranking, "RULES", rules)

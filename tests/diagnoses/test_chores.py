@@ -14,7 +14,7 @@ from torchmetrics import SumMetric
 
 import lightning_treeprof as tp
 
-pytestmark = pytest.mark.usefixtures("clock")
+pytestmark = pytest.mark.usefixtures("clock", "delays_are_work")
 
 
 class Tracker(Logger):

@@ -5,13 +5,18 @@ import time
 
 import jobs
 import pytest
+import torch
 from jobs import Job, Net, fit, loader
 from msgspec.structs import replace
+from torch.utils.data import DataLoader
+from worker_jobs import Compose
 
 import lightning_treeprof as tp
 from lightning_treeprof._collectors.workers import loader as following
 from lightning_treeprof._record.model import Loader, Record, Row, Tree
 from lightning_treeprof._record.settings import Settings
+
+pytestmark = pytest.mark.usefixtures("delays_are_work")
 
 MS = 1_000_000
 BATCHES = 1000
@@ -63,8 +68,58 @@ def test_a_loader_with_no_workers(clock, cores):
     (report,) = fit(Job(1, {0: 20}), loader(40, ms=50), options={})
     (one,) = report.diagnoses
     assert (one["cause"], one["path"]) == ("data_loading", ("step", "data wait"))
-    assert one["fix"] == "Try num_workers=3 with persistent_workers=True."
-    assert one["gain_pct"] == pytest.approx(100 * 50 / 70, abs=3)
+    assert one["fix"] == "Try num_workers=4 with persistent_workers=True."
+    assert one["gain_pct"] == pytest.approx(100 * 39 * 49 / (40 * 70))
+
+
+class Blur:
+    def __call__(self, x):
+        jobs.delay(8)
+        return x
+
+
+class Crop(torch.nn.Module):
+    def forward(self, x):
+        jobs.delay(2)
+        return x + torch.rand(())
+
+
+class Augmented(jobs.Data):
+    transform = Compose([Crop(), Blur(), torch.neg])
+
+    def __getitem__(self, index):
+        return self.transform(super().__getitem__(index))
+
+
+def test_transforms_are_named_without_workers_and_training_is_unchanged(clock, cores):
+    before = Blur.__call__, list(Augmented.transform.transforms), torch.nn.Module._call_impl
+    (report,) = jobs.assert_same_training(lambda: Job(1, {0: 10}), {}, train=DataLoader(Augmented(60), 2))
+    assert found(report)["evidence"].endswith("20.0 ms to make, 80% of it in Blur.")
+    assert found(report)["source"] == f"{__file__}:{Blur.__call__.__code__.co_firstlineno}"
+    assert (Blur.__call__, Augmented.transform.transforms, torch.nn.Module._call_impl) == before
+
+
+def test_timing_transforms_recompiles_nothing(clock):
+    def run():
+        model = torch.compile(torch.nn.Sequential(torch.nn.Linear(jobs.WIDTH, 1)), backend="eager")
+        with tp.profile() as prof:
+            for batch in DataLoader(Augmented(24), 2):
+                model(batch)
+                prof.step()
+        return prof.report
+
+    report, counts = jobs.counts(run)
+    assert "Blur" in found(report)["evidence"]
+    assert counts["graphs"] == 1
+
+
+def test_a_datasets_error_arrives_whichever_batch_it_is_in(clock):
+    call = Blur.__call__
+    for batches in range(3, 10):
+        with pytest.raises(IndexError), tp.profile() as prof:
+            for _ in DataLoader(Augmented(2 * batches), 2, sampler=range(99)):
+                prof.step()
+        assert Blur.__call__ is call
 
 
 def test_a_plain_loop_and_a_test_run(clock, cores):
@@ -73,9 +128,9 @@ def test_a_plain_loop_and_a_test_run(clock, cores):
         for batch in loader(40, ms=50):
             model(batch)
             prof.step()
-    assert "num_workers=3" in found(prof.report)["fix"]
+    assert "num_workers=4" in found(prof.report)["fix"]
     jobs.trainer(tp.TreeProfiler(".")).test(Job(1, {0: 20}), loader(40, ms=50), verbose=False)
-    assert found(*tp.load("."))["fix"] == "Try num_workers=3."
+    assert found(*tp.load("."))["fix"] == "Try num_workers=4."
 
 
 def test_batches_that_come_from_no_dataloader(clock):
@@ -104,20 +159,20 @@ def test_a_thread_that_fetches_ahead_keeps_no_step_waiting(clock, cores):
 
 def test_the_costliest_transform_is_named():
     one = found(built(10, 60, 2))
-    assert one["evidence"] == "With 2 workers, each takes 60.0 ms to make a batch, 80% of it in Blur."
-    assert (one["source"], one["fix"]) == ("data.py:31", "Try num_workers=7.")
-    assert one["gain_pct"] == pytest.approx(100 * (1 - 10.5 / 30), abs=1)
+    assert one["evidence"] == "With 2 workers, a batch takes 60.0 ms to make, 80% of it in Blur."
+    assert (one["source"], one["fix"]) == ("data.py:31", "Try num_workers=8.")
+    assert one["gain_pct"] == pytest.approx(100 * (1 - 11 / 30), abs=1)
 
 
 def test_workers_fit_the_cores_of_a_rank_and_gain_only_what_those_allow():
     one = found(built(10, 120, 2, ranks=4))
     assert one["fix"] == "Try num_workers=4, for 16 cores and 4 ranks."
-    assert one["gain_pct"] == pytest.approx(100 * (1 - 130 / 4 / 60), abs=1)
+    assert one["gain_pct"] == pytest.approx(100 * (1 - 131 / 4 / 60), abs=1)
 
 
 def test_with_no_core_free_the_fix_is_the_transform_unless_workers_only_wait():
     assert "move Blur out of the loader" in found(built(10, 120, 4, cores=4))["fix"]
-    assert "num_workers=14, since they mostly wait" in found(built(10, 120, 4, cores=4, cpu_share=0.1))["fix"]
+    assert "num_workers=15, since they mostly wait" in found(built(10, 120, 4, cores=4, cpu_share=0.1))["fix"]
 
 
 def test_a_faster_loader_gains_only_until_the_gpu_sets_the_pace():

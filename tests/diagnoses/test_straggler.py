@@ -7,6 +7,8 @@ from msgspec.structs import replace
 import lightning_treeprof as tp
 from lightning_treeprof._analysis.spread import Summary, spread_of, summarize
 
+pytestmark = pytest.mark.usefixtures("delays_are_work")
+
 
 @pytest.fixture
 def ranks(clock):

@@ -114,38 +114,38 @@ def _with_frozen_table(task: tasks.Task, megabytes: int) -> Classifier:
 def saves_by_steps(task: partial[tasks.Task], megabytes: int, every: int, fixes: Fixes) -> Job:
     made = task()
     options = _saving(fixes, every_n_train_steps=every)
-    return Job(_with_frozen_table(made, megabytes), made.loader(100), trainer=options)
+    return Job(_with_frozen_table(made, megabytes), made.loader(50), trainer=options)
 
 
 def saves_with_each_validation(fixes: Fixes) -> Job:
-    task = tasks.images(32)
+    task = tasks.images(16)
     options = {"val_check_interval": 10, **_saving(fixes)}
-    return Job(_with_frozen_table(task, 60), task.loader(80), task.loader(1), options)
+    return Job(_with_frozen_table(task, 60), task.loader(50), task.loader(1), options)
 
 
 def saves_each_epoch(fixes: Fixes) -> Job:
-    task, options = tasks.images(32), _saving(fixes, every_n_epochs=1)
+    task, options = tasks.images(16), _saving(fixes, every_n_epochs=1)
     every = options["callbacks"][0].every_n_epochs
-    return Job(_with_frozen_table(task, 200), task.loader(12), None, options, 1 + every, every)
+    return Job(_with_frozen_table(task, 120), task.loader(8), None, options, 1 + every, every)
 
 
 def validates_each_epoch(fixes: Fixes) -> Job:
     task, options = tasks.text(), _validating(fixes, check_val_every_n_epoch=1)
     every = options["check_val_every_n_epoch"]
-    return Job(Classifier(task.net), task.loader(15), task.loader(250), options, 2 * every, every)
+    return Job(Classifier(task.net), task.loader(10), task.loader(70), options, 2 * every, every)
 
 
 def large_hyperparameters(fixes: Fixes) -> Job:
     task, vocabulary = tasks.text(), {f"token{index}": index for index in range(15_000)}
     module = WithVocabulary(task.net, vocabulary, ["vocabulary"] * ("logger" in fixes))
-    return Job(module, task.loader(150), epochs=1)
+    return Job(module, task.loader(60), epochs=1)
 
 
 def validates_often(task: partial[tasks.Task], batches: int, every: int, fixes: Fixes) -> Job:
     made = task()
     return Job(
         Classifier(made.net),
-        made.loader(100),
+        made.loader(50),
         made.loader(batches),
         _validating(fixes, val_check_interval=every),
     )
@@ -153,7 +153,7 @@ def validates_often(task: partial[tasks.Task], batches: int, every: int, fixes: 
 
 def tracks(task: partial[tasks.Task], latency_s: float, every: int, fixes: Fixes) -> Job:
     made = task()
-    return Job(Classifier(made.net), made.loader(100), trainer=_logging(fixes, Tracker(latency_s), every))
+    return Job(Classifier(made.net), made.loader(50), trainer=_logging(fixes, Tracker(latency_s), every))
 
 
 def calls_back(task: partial[tasks.Task], callback: partial[L.Callback], fixes: Fixes) -> Job:
@@ -161,7 +161,7 @@ def calls_back(task: partial[tasks.Task], callback: partial[L.Callback], fixes: 
     has_bar = any(isinstance(one, TQDMProgressBar) for one in callbacks)
     return Job(
         Classifier(made.net),
-        made.loader(60),
+        made.loader(40),
         trainer={"callbacks": callbacks, "enable_progress_bar": has_bar},
     )
 
@@ -180,13 +180,13 @@ def ranks_classes(fixes: Fixes) -> Job:
 
     task = tasks.tabular(256, 256, classes=500)
     metric = None if "metric_compute" in fixes else AUROC("multiclass", num_classes=500, validate_args=False)
-    return Job(Classifier(task.net, metric), task.loader(150), task.loader(50))
+    return Job(Classifier(task.net, metric), task.loader(60), task.loader(40))
 
 
 def scores_text(fixes: Fixes) -> Job:
     task = tasks.text()
     metric = None if "metric_compute" in fixes else edit_distance()
-    return Job(Classifier(task.net, metric), task.loader(80), task.loader(60))
+    return Job(Classifier(task.net, metric), task.loader(50), task.loader(40))
 
 
 def loader_and_logger(fixes: Fixes) -> Job:
@@ -195,21 +195,21 @@ def loader_and_logger(fixes: Fixes) -> Job:
 
 
 def validation_callback_and_saves(fixes: Fixes) -> Job:
-    task = tasks.images(32)
+    task = tasks.images(16)
     options = {**_validating(fixes, val_check_interval=10), **_saving(fixes, every_n_train_steps=10)}
     options["callbacks"] += [] if "callback" in fixes else [Heartbeat(0.006)]
-    return Job(_with_frozen_table(task, 25), task.loader(80), task.loader(40), options)
+    return Job(_with_frozen_table(task, 25), task.loader(50), task.loader(40), options)
 
 
 def startup_metric_and_logger(fixes: Fixes) -> Job:
     task = tasks.text()
     options = suggested(fixes, "worker_startup", {"num_workers": 2}, {"persistent_workers": True})
     module = Classifier(task.net, None if "metric_compute" in fixes else edit_distance())
-    train = Batches(task.batch, 50, connect_s=1.0).loader(**options)
-    return Job(module, train, task.loader(50), _logging(fixes, Tracker(0.012), 2))
+    train = Batches(task.batch, 50, connect_s=1.2).loader(**options)
+    return Job(module, train, task.loader(30), _logging(fixes, Tracker(0.012), 2))
 
 
-_IMAGES, _TEXT, _TABULAR = partial(tasks.images, 32), partial(tasks.text), partial(tasks.tabular)
+_IMAGES, _TEXT, _TABULAR = partial(tasks.images, 16), partial(tasks.text), partial(tasks.tabular)
 
 CASES = [
     Case("checkpoint-text", ("checkpoint_saving",), partial(saves_by_steps, _TEXT, 20, 5)),
@@ -218,10 +218,10 @@ CASES = [
     Case("checkpoint-each-epoch", ("checkpoint_saving",), saves_each_epoch),
     Case("validation-each-epoch", ("validation",), validates_each_epoch),
     Case("logger-hyperparameters", ("logger",), large_hyperparameters),
-    Case("validation-images", ("validation",), partial(validates_often, _IMAGES, 40, 10)),
+    Case("validation-images", ("validation",), partial(validates_often, _IMAGES, 30, 10)),
     Case("validation-text", ("validation",), partial(validates_often, _TEXT, 10, 5)),
     Case("logger-each-step", ("logger",), partial(tracks, _TABULAR, 0.013, 1)),
-    Case("logger-every-tenth", ("logger",), partial(tracks, _TEXT, 0.04, 10)),
+    Case("logger-every-tenth", ("logger",), partial(tracks, _TEXT, 0.1, 10)),
     Case("callback-histograms", ("callback",), partial(calls_back, _IMAGES, partial(WeightHistograms))),
     Case(
         "callback-now-and-then", ("callback",), partial(calls_back, _TABULAR, partial(WeightHistograms, 10))

@@ -82,7 +82,7 @@ def workers(fixes: Fixes, now: int) -> dict[str, Any]:
 
 
 def photos(width: int, size: int, now: int, fixes: Fixes) -> Job:
-    loader = DataLoader(Photos(16 * 60, size), batch_size=16, **workers(fixes, now))
+    loader = DataLoader(Photos(16 * 50, size), batch_size=16, **workers(fixes, now))
     return Job(Classifier(tasks.images(width, size).net), loader)
 
 
@@ -93,7 +93,7 @@ def documents(width: int, words: int, now: int, fixes: Fixes) -> Job:
 
 def remote_store(fixes: Fixes) -> Job:
     task = tasks.tabular()
-    return Job(Classifier(task.net), Batches(task.batch, 80, read_s=0.035).loader(**workers(fixes, 2)))
+    return Job(Classifier(task.net), Batches(task.batch, 60, read_s=0.035).loader(**workers(fixes, 2)))
 
 
 def hidden_by_gpu(read_s: float, now: int, fixes: Fixes) -> Job:
@@ -107,20 +107,20 @@ def hidden_by_gpu(read_s: float, now: int, fixes: Fixes) -> Job:
 def restarts_each_epoch(fixes: Fixes) -> Job:
     task = tasks.images()
     options = suggested(fixes, "worker_startup", {"num_workers": 2}, _PERSISTENT)
-    return Job(Classifier(task.net), Batches(task.batch, 80, connect_s=0.5).loader(**options))
+    return Job(Classifier(task.net), Batches(task.batch, 60, connect_s=0.5).loader(**options))
 
 
 def restarts_for_validation(fixes: Fixes) -> Job:
     task = tasks.text()
     options = suggested(fixes, "worker_startup", {"num_workers": 3}, _PERSISTENT)
     val = Batches(task.batch, 4, connect_s=0.08).loader(**options)
-    return Job(Classifier(task.net), task.loader(100), val, {"val_check_interval": 20})
+    return Job(Classifier(task.net), task.loader(60), val, {"val_check_interval": 15})
 
 
 CASES = [
     Case("loading-photos", ("data_loading",), partial(photos, 16, 64, 0), cores=4),
     Case("loading-photos-one-worker", ("data_loading",), partial(photos, 16, 48, 1), cores=4),
-    Case("loading-documents", ("data_loading",), partial(documents, 96, 1500, 0), cores=3),
+    Case("loading-documents", ("data_loading",), partial(documents, 96, 2500, 0), cores=3),
     Case("loading-long-documents", ("data_loading",), partial(documents, 64, 5000, 1), cores=4),
     Case("loading-remote-store", ("data_loading",), remote_store, cores=2),
     Case("loading-gpu-hides-part", ("data_loading",), partial(hidden_by_gpu, 0.07, 0), on_gpu=True, cores=2),

@@ -22,14 +22,14 @@ class Curriculum(Dataset[tasks.Batch]):
 
     def __getitem__(self, index: int) -> tasks.Batch:
         self.served += 1
-        cut = 0 if self.is_padded else max(0, 5 - (self.served + 20) // 40)
+        cut = 0 if self.is_padded else max(0, 3 - (self.served + 5) // 25)
         return self.batch[0][:, cut:].clone(), self.batch[1][:, cut:].clone()
 
 
 def growing_sequences(fixes: Fixes) -> Job:
     task = tasks.text(64, 1, 128)
     net = torch.compile(task.net, backend="aot_eager", dynamic=False)
-    data = Curriculum(task.batch, 80, is_padded="recompiling" in fixes)
+    data = Curriculum(task.batch, 40, is_padded="recompiling" in fixes)
     return Job(Classifier(net), DataLoader(data, batch_size=None))
 
 
@@ -47,14 +47,14 @@ class Annealed(Classifier):
         )
 
     def training_step(self, batch: tasks.Batch, batch_idx: int) -> Tensor:
-        smoothing = 0.2 / (1 + (self.global_step + 10) // 35)
+        smoothing = 0.2 / (1 + (self.global_step + 10) // 25)
         return self.loss(self.net, *batch, torch.tensor(smoothing) if self.as_tensor else smoothing)
 
 
 def annealed_number(fixes: Fixes) -> Job:
-    task = tasks.images(32)
+    task = tasks.images(16)
     module: L.LightningModule = Annealed(task.net, as_tensor="recompiling" in fixes)
-    return Job(module, task.loader(100))
+    return Job(module, task.loader(50))
 
 
 CASES = [

@@ -8,6 +8,8 @@ from ..._figures import number
 from ..._record.model import Tree
 
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\][Ll]ib[/\\]python\d|^<frozen ")
+# These pass a call on, and say nothing of what it does.
+_PLUMBING = re.compile(r"next\(|_\w+\.(__next__|_next_data|fetch)$|\w*OpOverload\w*\.__call__")
 # Of a row's time: what its costliest part must have to be named, and what one inside that must have of it.
 _LEAST_SHARE, _MOST = 0.3, 0.7
 
@@ -22,20 +24,21 @@ class Culprit(NamedTuple):
 
 
 def culprit_in(tree: Tree, index: int) -> Culprit | None:
-    """The function or transform that best explains a row's time."""
+    """The function or region that best explains a row's time."""
     costliest: dict[int, int] = {}
     for child, row in enumerate(tree.rows):
-        if tree.cpu_ns[child] >= tree.cpu_ns[costliest.get(row.parent, child)]:
+        is_largest = tree.cpu_ns[child] >= tree.cpu_ns[costliest.get(row.parent, child)]
+        if is_largest and row.kind in ("function", "region"):
             costliest[row.parent] = child
     whole, found, source = tree.cpu_ns[index], index, None
     while (inner := costliest.get(found)) is not None and tree.cpu_ns[inner] >= _LEAST_SHARE * whole > 0:
-        row, outer = tree.rows[inner], tree.rows[found]
-        # What has a row on every call is what a person would change, rather than the helpers that it calls.
-        is_helper = found != index and row.kind == "function" and outer.kind != "data"
-        if is_helper and (outer.kind != "function" or tree.cpu_ns[inner] < _MOST * tree.cpu_ns[found]):
+        if found != index and tree.cpu_ns[inner] < _MOST * tree.cpu_ns[found]:
             break
-        found, source = inner, users(row.source) or source
-    return None if found == index else Culprit(tree.rows[found].name, tree.cpu_ns[found] / whole, source)
+        found, source = inner, users(tree.rows[inner].source) or source
+    name = tree.rows[found].name
+    return (
+        None if found == index or _PLUMBING.match(name) else Culprit(name, tree.cpu_ns[found] / whole, source)
+    )
 
 
 def users(source: str | None) -> str | None:

@@ -22,7 +22,7 @@ from .transforms import Transforms, describe, source_of
 
 # What a row's call costs between a transform's other work, which leaves the caches cold.
 _CALL_NS = 8_000
-_FETCH_METHODS = ("__getitems__", "__getitem__", "__next__", "__iter__")
+FETCH_METHODS = ("__getitems__", "__getitem__", "__next__", "__iter__")
 _COMPILED = "A dataset calls compiled code, so its transforms have no rows: timing them would recompile it."
 _OURS = os.path.dirname(__file__) + os.sep
 
@@ -73,7 +73,7 @@ class _Batch:
         if self._functions is not None:
             undo.callback(self._functions.end)
             log.observers = (self._functions,)
-        log.open(Label("fetch", "data", class_name=cls.__name__, source=source_of(cls, _FETCH_METHODS)))
+        log.open(Label("fetch", "data", class_name=cls.__name__, source=source_of(cls, FETCH_METHODS)))
 
     def _time_collation(self, collate: Function) -> Function:
         def collate_timed(samples: object) -> object:

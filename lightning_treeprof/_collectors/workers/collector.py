@@ -172,7 +172,11 @@ def _wrap_next(take: Function) -> Function:
         cpu_since = thread_time_ns() if takes_cpu_time else 0
         since = collector.clock()
         try:
-            batch = take(self)
+            if loader.in_process.is_due and loader.in_process.can_time():
+                with loader.in_process.timing(dataloader.dataset(self), take_batch.__code__):
+                    batch = take(self)
+            else:
+                batch = take(self)
         except StopIteration:
             loader.usage.stop_ns += collector.clock() - since
             raise

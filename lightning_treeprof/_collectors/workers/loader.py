@@ -14,6 +14,7 @@ from ..._torch_private import never_compiled
 from ..._torch_private.dataloader import Settings
 from ..base import Context
 from .cores import usable_cores
+from .in_process import InProcessBatches
 from .messages import Order, Result
 from .schedule import Schedule, Timed
 from .times import BatchTimes
@@ -56,6 +57,7 @@ class LoaderState:
         self.address = f"{os.getpid()}-{next(_serials)}"
         self.schedule = Schedule(context.options, self.workers)
         self.times = BatchTimes()
+        self.in_process = InProcessBatches(context)
         self.usage = Usage()
         self.awaits_first_batch = False
         self.notes: set[str] = set()
@@ -85,6 +87,8 @@ class LoaderState:
             self._in_thread = get_ident() != self._log.thread
         else:
             usage.wait_ns += ns
+            if not self.workers and not self._in_thread:
+                self.in_process.batch_taken(ns)
 
     def order(self, number: int) -> int:
         """The number to send with the batch that is being handed out."""
@@ -136,6 +140,7 @@ class LoaderState:
             wait_ns=usage.wait_ns,
             stop_ns=usage.stop_ns,
             in_thread=self._in_thread,
+            transforms=self.in_process.rows,
             cpu_share=round(usage.cpu_ns / usage.making_ns, 2) if usage.making_ns else None,
         )
 

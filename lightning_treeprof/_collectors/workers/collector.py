@@ -173,8 +173,7 @@ def _wrap_next(take: Function) -> Function:
         since = collector.clock()
         try:
             if loader.in_process.is_due and loader.in_process.can_time():
-                with loader.in_process.timing(dataloader.dataset(self), take_batch.__code__):
-                    batch = take(self)
+                batch = _take_timed(take, self, loader)
             else:
                 batch = take(self)
         except StopIteration:
@@ -187,6 +186,12 @@ def _wrap_next(take: Function) -> Function:
         return batch
 
     return take_batch
+
+
+@passes_through
+def _take_timed(take: Function, iterator: object, loader: LoaderState) -> Any:
+    with loader.in_process.timing(dataloader.dataset(iterator), _take_timed.__code__):
+        return take(iterator)
 
 
 def _wrap_hand_out(hand_out: Function) -> Function:

@@ -26,7 +26,7 @@ class Cost(Struct, gc=False):
     steps: int
     # How much less it is if all that the samples had over ordinary steps, in this part of the step, was here.
     bias_ms: float = 0.0
-    # How much less again, if a lone sample caught this part of the step at a slow moment.
+    # How much less again if a lone sample caught this part of the step at a slow moment, or none is known.
     luck_ms: float = 0.0
     # What is left of the samples' own figure, once they are weighed against every step.
     weight: float = 1.0
@@ -71,8 +71,8 @@ def row_name(tree: Tree, index: int) -> str:
 
 # A record is copied as it gains earlier epochs and other ranks, and each copy has the same trees.
 @lru_cache(maxsize=4)
-def costs_of(steps: Tree | None, sampled: Tree | None, clock: str) -> Costs:
-    """Costliest first."""
+def costs_of(steps: Tree | None, sampled: Tree | None, clock: str, cap_ms: float | None = None) -> Costs:
+    """Costliest first, and together no more than `cap_ms`."""
     steps, sampled = steps and without_functions(steps), sampled and without_functions(sampled)
     found: Costs = {}
     if clock == CPU and steps and sampled:
@@ -83,7 +83,17 @@ def costs_of(steps: Tree | None, sampled: Tree | None, clock: str) -> Costs:
     elif steps and clock == CPU:
         for index, key in enumerate(steps.keys):
             _add(found, key, steps, index, CPU)
+    if cap_ms is not None:
+        _cut(list(found.values()), cap_ms)
     return {cost.key: cost for cost in sorted(found.values(), key=lambda cost: -cost.ms)}
+
+
+def _cut(costs: list[Cost], cap_ms: float) -> None:
+    times = [cost.ms for cost in costs]
+    excess = sum(times) - cap_ms
+    for cost, ms in zip(costs, fitted(times, cap_ms, 1.0), strict=True):
+        cost.bias_ms = min(ms, max(0.0, excess - (cost.ms - ms)))
+        cost.weight, cost.ms = ms / cost.ms, ms
 
 
 def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:
@@ -101,6 +111,7 @@ def _add_host_times(found: Costs, steps: Tree, sampled: Tree) -> None:
         if sampled.epoch != steps.epoch and is_unlike(seen, usual):
             # The row has changed since the sample, which says nothing of it now.
             if cost := _add(found, key, steps, index, CPU):
+                cost.luck_ms = cost.ms  # Any of it may be its modules'.
                 for piece in mine:
                     _add_gpu_waits(cost, sampled, piece)
             continue

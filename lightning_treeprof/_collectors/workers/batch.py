@@ -25,7 +25,7 @@ from .transforms import Transforms, describe, source_of
 _CALL_NS = 8_000
 # What taking the order and sending the result cost.
 _FIXED_NS = 400_000
-_FETCH_METHODS = ("__getitems__", "__getitem__", "__next__", "__iter__")
+FETCH_METHODS = ("__getitems__", "__getitem__", "__next__", "__iter__")
 _COMPILED = "A dataset calls compiled code, so its transforms have no rows: timing them would recompile it."
 _OURS = os.path.dirname(__file__) + os.sep
 
@@ -76,7 +76,7 @@ class _Batch:
         if self._functions is not None:
             undo.callback(self._functions.end)
             log.observers = (self._functions,)
-        log.open(Label("fetch", "data", class_name=cls.__name__, source=source_of(cls, _FETCH_METHODS)))
+        log.open(Label("fetch", "data", class_name=cls.__name__, source=source_of(cls, FETCH_METHODS)))
 
     def _time_collation(self, collate: Function) -> Function:
         def collate_timed(samples: object) -> object:

@@ -173,7 +173,10 @@ def _wrap_next(take: Function) -> Function:
         cpu_since = thread_time_ns() if takes_cpu_time else 0
         since = collector.clock()
         try:
-            batch = take(self)
+            if loader.in_process.is_due and loader.in_process.can_time():
+                batch = _take_timed(take, self, loader)
+            else:
+                batch = take(self)
         except StopIteration:
             loader.usage.stop_ns += collector.clock() - since
             raise
@@ -184,6 +187,12 @@ def _wrap_next(take: Function) -> Function:
         return batch
 
     return take_batch
+
+
+@passes_through
+def _take_timed(take: Function, iterator: object, loader: LoaderState) -> Any:
+    with loader.in_process.timing(dataloader.dataset(iterator), _take_timed.__code__):
+        return take(iterator)
 
 
 def _wrap_hand_out(hand_out: Function) -> Function:

@@ -23,6 +23,7 @@ class Growth(NamedTuple):
     was_ms: float
     now_ms: float
     first: StepTimes
+    last: StepTimes
     # For a sudden change, the last step that was seen before it and the first after it.
     shift: tuple[StepTimes, StepTimes] | None
     # The row that holds it; None if all rows grew, as they do on a busier machine or with larger batches.
@@ -30,6 +31,11 @@ class Growth(NamedTuple):
     row_was_ms: float = 0.0
     row_now_ms: float = 0.0
     excess_ms: float = 0.0  # of that row, in this epoch's mean step
+
+    @property
+    def steps(self) -> int:
+        """For how long it has lasted."""
+        return self.last.step - (self.shift[1] if self.shift else self.first).step
 
     @property
     def when(self) -> str:
@@ -54,7 +60,7 @@ def growth_of(record: Record) -> Growth | None:
     was = max(was, 1e3 * (metrics.gpu_ms or 0))
     if not _has_risen(lengths) or now - was < max(_LEAST_US, _LEAST_SHARE * was):
         return None
-    growth = Growth(was / 1e3, now / 1e3, steps[0], _shift(steps, lengths))
+    growth = Growth(was / 1e3, now / 1e3, steps[0], steps[-1], _shift(steps, lengths))
     series = {path: [step.rows_us[n] for step in steps] for n, path in enumerate(trend.paths)}
     ends = {path: _ends(times) for path, times in series.items() if path in tree.paths}
     if not ends:
@@ -75,7 +81,9 @@ def growth_of(record: Record) -> Growth | None:
     # Waiting for a core falls mostly on the longest row, and may all have come late.
     if record.contention * tree.step_ms > excess_ms * (0.6 if row_now < 4 * row_was else 1.5):
         return growth
-    return Growth(was / 1e3, now / 1e3, steps[0], shift, path, row_was / 1e3, row_now / 1e3, excess_ms)
+    return growth._replace(
+        shift=shift, path=path, row_was_ms=row_was / 1e3, row_now_ms=row_now / 1e3, excess_ms=excess_ms
+    )
 
 
 def _ends(times: Sequence[int]) -> tuple[float, float]:

@@ -20,6 +20,10 @@ from .base import Collector, Context, Draft
 _PAUSES = ("profiler", "gc", "compile")
 
 
+def launches_block() -> bool:
+    return os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+
+
 class DebuggingCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -34,7 +38,7 @@ class DebuggingCollector(Collector):
         self._is_global = torch.is_anomaly_enabled()
 
     def observe(self, step: Step) -> Observer | None:
-        self._launch_blocking = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1" and bool(self.context.devices())
+        self._launch_blocking = launches_block() and bool(self.context.devices())
         self._watch = _AnomalyWatch(self.context.log.clock) if step.loop == "train" else None
         return self._watch
 

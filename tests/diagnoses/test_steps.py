@@ -34,8 +34,9 @@ class Planted(Job):
         return super().training_step(batch, batch_idx)
 
 
-def last(model, steps=40, **options):
-    return fit(model, loader(steps), options={}, **options)[-1]
+def last(model, steps=16, **options):
+    """The clock makes samples free, so without a limit every step would be one."""
+    return fit(model, loader(steps), options={"every_n_steps": 6}, **options)[-1]
 
 
 def loop(body, steps=100, epochs=1):
@@ -79,7 +80,7 @@ def test_a_function_of_the_users_is_named_with_its_gain(clock_with_functions):
     def tokenize(step):
         clock_with_functions.ns += 10_000_000
 
-    found = only(last(Planted(tokenize), max_epochs=2), "python_code")
+    found = only(last(Planted(tokenize), 30, max_epochs=2), "python_code")
     assert (found["source"], found["path"][-1]) == (source(tokenize), "tokenize")
     assert found["gain_pct"] == approx(50, abs=3)
 
@@ -99,6 +100,13 @@ def test_sorting_is_computing_too():
         values.sort()
 
     assert "python_code" not in causes(last(Planted(rank), 24))
+
+
+def test_one_disturbed_timing_is_not_a_slow_function(clock_with_functions):
+    def log(step):
+        clock_with_functions.ns += 100_000_000 if sys.getprofile() else 600_000
+
+    assert not causes(last(Planted(log), 30))
 
 
 def test_the_same_waste_in_every_block_is_summed(clock):
@@ -197,10 +205,10 @@ def test_every_20th_step_is_slow(monkeypatch):
     monkeypatch.setattr(cpu, "thread_times", lambda thread: None)
 
     def upload(step):
-        if step % 20 == 19:
+        if step % 20 == 9:
             time.sleep(0.15)
 
-    report = last(Planted(upload), 100)
+    (report,) = loop(lambda step: (time.sleep(0.002), upload(step)))
     found = next(found for found in report.diagnoses if found["cause"] == "periodic_stall")
     assert (found["title"], found["source"]) == ("Every 20th step stalls in upload", source(upload))
     assert "Slow steps: every 20th step" in text(report)
@@ -208,11 +216,11 @@ def test_every_20th_step_is_slow(monkeypatch):
 
 
 def test_a_stall_has_its_count_period_and_gain(clock):
-    report = last(Planted(lambda step: delay(200 * (step % 20 == 19))), 100, max_epochs=2)
+    report = last(Planted(lambda step: delay(200 * (step % 20 == 19))), 102)
     found = only(report, "periodic_stall")
     assert found["evidence"] == "5 of 100 train steps each took 200 ms more than usual in training_step."
     assert found["gain_pct"] == approx(50, abs=1)
-    assert "Slow steps: every 20th step, 5 of 100 in train; training_step took 200 ms more" in text(report)
+    assert "Slow steps: every 20th step, 5 of 100 in train; training_step took 200.0 ms more" in text(report)
     assert "Slow step:" not in text(report)
 
 
@@ -231,7 +239,7 @@ def test_accumulation_is_no_stall(clock):
 
     model = Planted()
     model.configure_optimizers = lambda: Adam(model.parameters())
-    report = last(model, 60, accumulate_grad_batches=6)
+    report = last(model, 36, accumulate_grad_batches=6)
     assert not causes(report)
     assert "Slow steps" not in text(report)
 
@@ -254,17 +262,18 @@ def test_a_slow_step_blames_the_row_that_was_slow(clock):
 
 
 def test_a_step_that_grows_over_25_epochs(clock):
-    reports = fit(Planted(lambda step: delay(step * 13 / 200)), loader(8), options={}, max_epochs=25)
+    model = Planted(lambda step: delay(step * 13 / 100))
+    reports = fit(model, loader(4), options={"every_n_steps": 10}, max_epochs=25)
     assert not causes(reports[1])
     found = only(reports[-1], "growing_step")
     assert found["path"] == ("step", "training_step")
-    assert "from 10.4 to 22.8 ms since step 2, in epoch 0" in found["evidence"]
+    assert "from 10.7 to 22.6 ms since step 2, in epoch 0" in found["evidence"]
     assert found["gain_pct"] == approx(56, abs=2)
     assert len(reports[-1]._record.trend.steps) <= 24
 
 
 def test_a_shift_within_an_epoch(clock):
-    (report,) = loop(lambda step: regions(model=10, lookup=1 + 20 * (step >= 1200)), 2000)
+    (report,) = loop(lambda step: regions(model=10, lookup=1 + 20 * (step >= 600)), 1000)
     found = only(report, "growing_step")
     assert (found["title"], found["path"]) == ("Steps became slower, in lookup", ("step", "lookup"))
     assert found["gain_pct"] == approx(100 * 8 / 19, abs=3)
@@ -348,7 +357,7 @@ def test_a_real_neighbour_is_noticed():
     try:
         with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as neighbour:
             try:
-                (report,) = loop(lambda step: sum(range(400_000)), 60)
+                (report,) = loop(lambda step: sum(range(400_000)), 25)
             finally:
                 neighbour.kill()
     finally:
@@ -369,7 +378,7 @@ def test_three_causes_come_in_the_order_of_their_gains(clock_with_functions):
 
 
 def test_empty_cache_names_its_line(clock):
-    report = last(Planted(lambda step: delay(3)), 60)
-    site = CallSite("train", "training_step", "memory.empty_cache", "train.py:7", 3_000_000, 0)
+    report = last(Planted(lambda step: delay(9)))
+    site = CallSite("train", "training_step", "memory.empty_cache", "train.py:7", 9_000_000, 0)
     found = changed(report, call_sites=(site,)).diagnoses[0]
     assert (found["cause"], found["source"]) == ("garbage_collection", "train.py:7")

@@ -4,16 +4,20 @@ from collections.abc import Iterator
 
 from ...._figures import number, plural
 from ...._record.model import Debugging, Tree
+from ...functions import without_functions
+from ...limits import loads
 from ...metrics import Metrics
 from ..diagnosis import Diagnosis, Place
-from ..gains import gain_of
+from ..gains import gain_of, gain_within
 
 # Checking one node's gradients for NaN, on a CPU and on a GPU; and on a CPU, one byte of them.
 _CHECK_MS, _GPU_CHECK_MS, _CHECK_BYTE_MS = 0.04, 0.08, 3.5e-7
 # Keeping and freeing the stacks adds this share to their time.
 _KEEPING_SHARE = 0.1
-# What a launch takes longer when it waits for its kernel.
-_BLOCKING_MS = 0.006
+# The host's time for an operator, and what it takes longer when it waits for its kernels.
+_LAUNCH_MS, _BLOCKING_MS = 0.025, 0.012
+# Of a step whose operators were not counted.
+_USUAL_BLOCKING_SHARE = 0.25
 # Both stop the host at every kernel, which makes any of these seem to be the trouble.
 _SYMPTOMS = ("gpu_sync", "launch_bound", "unfused_optimizer", "pageable_copy")
 
@@ -59,12 +63,23 @@ def _gradient_bytes(metrics: Metrics) -> float:
 
 
 def _launch_blocking(metrics: Metrics, steps: Tree) -> Diagnosis:
+    """A row's time is now the host's, the GPU's and the waits' together. Its operators tell them apart."""
+    tree = without_functions(metrics.sampled or steps)
+    gpu_ms = waits_ms = 0.0
+    for row, load in zip(tree.rows, loads(tree, own=True), strict=True):
+        if load.operators:
+            ms = tree.ms(row.self_ns)
+            gpu_ms += min(ms, max(load.limit_ms, ms - load.operators * (_LAUNCH_MS + _BLOCKING_MS)))
+            waits_ms += min(ms / 2, load.operators * _BLOCKING_MS)
+    whole_ms = tree.ms(sum(row.self_ns for row in tree.rows if row.kind != "profiler")) or 1
+    share = 1 - max(gpu_ms, whole_ms - gpu_ms - waits_ms) / whole_ms if gpu_ms else _USUAL_BLOCKING_SHARE
+    ns = share * steps.total_ns
     return Diagnosis(
         "anomaly_mode",
         "CUDA_LAUNCH_BLOCKING is on",
         "The host waits for each kernel to end, so it and the GPU never work at the same time.",
         "Unset CUDA_LAUNCH_BLOCKING.",
         Place.of(steps),
-        gain_of(metrics.record, 0.3 * steps.total_ns),
+        gain_within(metrics.record, ns, 0.7 * ns, 1.3 * ns),
         explains=_SYMPTOMS,
     )

@@ -12,14 +12,17 @@ from ..function_rows import functions_in
 from ..gains import gain_of, saved_ns
 from ..wording import short, users
 
-_LEAST_NS = 50e6
+_LEAST_MS = 100
 # Such a row may hold other causes beside the one that grows.
 _BROAD_KINDS = ("root", "hook", "region", "backward")
 
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     record, steps, growth = metrics.record, metrics.steps, growth_of(metrics.record)
-    if not (growth and growth.path and steps) or 1e6 * growth.excess_ms * steps.steps < _LEAST_NS:
+    if not (growth and growth.path and steps):
+        return
+    # Epochs may be short, so what counts is all that it has cost so far.
+    if growth.excess_ms * max(steps.steps, growth.steps / 2) < _LEAST_MS:
         return
     index = steps.paths.index(growth.path)
     # A loader's first batches were made ahead, and the others wait for something else.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...._figures import number
 from ...._record.model import SELF, SLOW_OPERATOR, STEP_PHASES, Path, Record, Row, Tree
-from ...costs import CPU, row_name
+from ...costs import CPU, Cost, row_name
 from ...growth import growth_of
 from ...metrics import Metrics
 from ...stalls import stalls_of
@@ -17,10 +17,13 @@ from ..gains import gain_of, saved_ns
 from ..wording import duration, short, users
 
 _LEAST_MS, _LEAST_NS, _LEAST_SINGLE_NS = 2.0, 50e6, 300e6
+# On a busy machine, a timing of any function may have lost this much to another process.
+_TIME_SLICE_MS = 4.0
 # It must take this multiple of what the operators in it may need.
 _OVER_COMPUTING = 3.0
 # A function stands for the one that calls it if it has this much of its time.
 _MOST = 0.7
+_RECURRING = 3
 _KINDS = ("root", "hook", "region", "module")
 # Calls that compute, that wait for the GPU, or that have a cause of their own.
 _NOT_PYTHON = re.compile(
@@ -50,11 +53,12 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         first = max(group, key=lambda piece: _epoch_ns(record, piece))
         phase, ns = first.tree.phase, sum(_epoch_ns(record, piece) for piece in group)
         ms = sum(piece.ms for piece in group if piece.tree.phase == phase)
-        if ms * (1 - record.contention) < _LEAST_MS or ns < (
-            _LEAST_NS if phase in STEP_PHASES else _LEAST_SINGLE_NS
-        ):
-            continue
         row = first.tree.rows[first.at]
+        least_ms = _LEAST_MS + _TIME_SLICE_MS * min(1.0, 4 * record.contention)
+        if ms < least_ms * (3 if row.name.startswith("LightningModule.log") else 1):
+            continue
+        if ns < (_LEAST_NS if phase in STEP_PHASES else _LEAST_SINGLE_NS):
+            continue
         is_function = row.kind == "function"
         name = f"{row.class_name}.forward" if row.kind == "module" else row.name
         where = row_name(first.tree, first.tree.paths.index(first.owner)).removesuffix(" [self]")
@@ -77,31 +81,39 @@ def _in_main_phase(metrics: Metrics) -> Iterator[_Piece]:
     if not (steps and sampled and computing):
         return
     places = {path: index for index, path in enumerate(computing.tree.paths)}
+    callers = {row.parent for row in computing.tree.rows if row.module is not None}
     for cost in metrics.costs(CPU).values():
         if cost.ms < 0.002 * steps.step_ms:
             break
         row, path = cost.row, cost.tree.paths[cost.index]
         if not _runs_python(cost.tree, cost.index) or cost.key[0] not in ("step", SELF, "forward"):
             continue
+        # Where the sample is out of date, the row's time still has its modules in it.
+        if path not in places or (cost.tree.tree == "steps" and places[path] in callers):
+            continue
         # The tree of all steps also has what only some of them run.
         tree = steps if path in steps.paths else sampled
-        scale = cost.weight if tree is sampled else 1.0
-        functions = {n: scale * tree.ms(tree.cpu_ns[n]) for n in functions_in(tree, path)}
-        functions = {n: ms for n, ms in functions.items() if tree.paths[n][:-1] == path}
-        rest_ms = max(0.0, cost.ms - sum(functions.values()))
-        computing_ms = computing.ms(places[path]) if path in places else 0.0
-        for n, ms in functions.items():
-            inside_ms = max(0.0, computing_ms - rest_ms)
-            if (
-                _is_python(tree.rows[n])
-                and ms >= _OVER_COMPUTING * inside_ms
-                and not _recurs(metrics, tree, n)
-            ):
-                at = _innermost(tree, n)
-                yield _Piece(tree, at, scale * tree.ms(tree.cpu_ns[at]), path)
+        functions = {n: _borne_out_ms(metrics, cost, tree, n) for n in functions_in(tree, path)}
+        outermost = {n: ms for n, ms in functions.items() if tree.paths[n][:-1] == path}
+        rest_ms, computing_ms = max(0.0, cost.ms - sum(outermost.values())), computing.ms(places[path])
+        for n, ms in outermost.items():
+            is_waste = _is_python(tree.rows[n]) and ms >= _OVER_COMPUTING * (computing_ms - rest_ms)
+            if is_waste and not _recurs(metrics, tree, n):
+                yield _Piece(tree, at := _innermost(tree, n), functions[at], path)
         rest_ms -= cost.ms - cost.sure_ms + _uneven_ms(metrics, path)
         if own_code(row) and rest_ms >= _OVER_COMPUTING * computing_ms and rest_ms > 0:
             yield _Piece(tree, tree.paths.index(path), rest_ms, path)
+
+
+def _borne_out_ms(metrics: Metrics, cost: Cost, tree: Tree, index: int) -> float:
+    """A function's time may be that of one disturbed step. Samples of its row, or slow steps, must agree."""
+    ms = tree.ms(tree.cpu_ns[index]) * (cost.weight if tree.tree == "sampled" else 1.0)
+    sources = {tree.rows[n].source for n in (index, *functions_in(tree, tree.paths[index]))}
+    stalls = (
+        stall for stall in stalls_of(metrics.record) if stall.tree is tree and stall.steps >= _RECURRING
+    )
+    rare_ms = sum(tree.ms(stall.excess_ns) for stall in stalls if stall.slow.source in sources)
+    return ms if ms <= 2.5 * cost.ms + rare_ms else cost.ms + rare_ms
 
 
 def _elsewhere(record: Record, known: set[str | None]) -> Iterator[_Piece]:

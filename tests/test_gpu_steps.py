@@ -1,0 +1,38 @@
+"""Debugging aids and `empty_cache` on a real GPU."""
+
+import jobs
+import pytest
+import torch
+
+import lightning_treeprof as tp
+
+pytestmark = pytest.mark.gpu
+
+
+def train(extra=lambda: None):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(6))).cuda()
+    batch = torch.randn(1024, 2048, device="cuda")
+    with tp.profile(model) as prof:
+        for _ in range(2):
+            for _ in range(60):
+                model(batch).square().mean().backward()
+                model.zero_grad()
+                extra()
+                prof.step()
+            prof.epoch()
+    return prof.report
+
+
+def test_empty_cache_is_named_with_its_line():
+    def tidy():
+        torch.cuda.empty_cache()
+
+    (found,) = (one for one in train(tidy).diagnoses if one["cause"] == "garbage_collection")
+    assert found["source"] == f"{__file__}:{tidy.__code__.co_firstlineno + 1}"
+
+
+def test_launch_blocking_is_named_and_gives_no_false_gpu_time():
+    code = "import test_gpu_steps as t; print(t.train())"
+    text = jobs.python("-c", code, CUDA_LAUNCH_BLOCKING="1").stdout
+    assert "CUDA_LAUNCH_BLOCKING is on" in text
+    assert "% busy" not in text

@@ -15,6 +15,7 @@ _WIDEST_PCT = 25.0
 _NOISE_PCT = 3.0
 # Taking this share of a row away takes its synchronizations too.
 _WHOLE_ROW = 0.8
+_LEAST_STEPS, _LEAST_NS = 4, 100e6
 
 
 def gain_of(record: Record, ns: float, low_ns: float | None = None, high_ns: float | None = None) -> Gain:
@@ -30,6 +31,14 @@ def gain_within(record: Record, ns: float, low_ns: float, high_ns: float) -> Gai
     low, high = max(0.0, low - _NOISE_PCT), min(100.0, high + _NOISE_PCT)
     scale = min(1.0, _WIDEST_PCT / (high - low + 1e-6))
     return Gain(pct, pct - scale * (pct - low), pct + scale * (high - pct))
+
+
+def steady_replay(metrics: Metrics) -> Replay | None:
+    """Of the main phase, if it has GPU times, and is long enough to judge and to care about."""
+    steps = metrics.steps
+    if steps is None or steps.steps < _LEAST_STEPS or steps.total_ns < _LEAST_NS:
+        return None
+    return replay_of(metrics.record, steps.phase)
 
 
 def saved_ns(metrics: Metrics, phase: str, host_ms: Mapping[Path, float]) -> float:

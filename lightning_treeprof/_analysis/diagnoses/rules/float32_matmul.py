@@ -7,9 +7,9 @@ from ...._figures import number
 from ...._record.model import Path
 from ...limits import loads
 from ...metrics import Metrics
-from ...replay import Replay, replay_of
+from ...replay import Replay
 from ..diagnosis import Diagnosis, Place
-from ..gains import gain_within
+from ..gains import gain_within, steady_replay
 
 # The types to try, the least intrusive first. One must have this multiple of float32's peak rate.
 _FIXES = {
@@ -26,7 +26,7 @@ _EFFICIENCIES = (0.5, 0.27, 0.9)
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     record, work = metrics.record, metrics.record.work
-    if not (work and work.flops.get("float32") and (replay := replay_of(record, record.phase))):
+    if not (work and work.flops.get("float32") and (replay := steady_replay(metrics))):
         return
     rates = work.device_flops_per_s
     if (slow := rates.get("float32", 0)) <= 0:

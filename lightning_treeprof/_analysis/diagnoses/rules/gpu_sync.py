@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from ...._figures import number, plural
 from ...metrics import Metrics
-from ...replay import Piece, Replay, delays, replay_of
+from ...replay import Piece, Replay, delays
 from ..diagnosis import Diagnosis, Place
-from ..gains import gain_of
+from ..gains import gain_of, steady_replay
 from ..wording import short
 
 _COPIES = ("to()", "cuda()")
@@ -23,7 +23,7 @@ _MOST_SITES = 4
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     record = metrics.record
-    if (replay := replay_of(record, record.phase)) is None or not replay.has_syncs:
+    if (replay := steady_replay(metrics)) is None or not replay.has_syncs:
         return
     is_pinned = any(loader.pin_memory for loader in record.loaders if loader.phase == record.phase)
     syncs = [piece for piece in replay.pieces if piece.syncs and not _is_anothers(piece)]

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from ...._figures import number
+from ...._record.model import Tree
 from ...gpu_waits import LAUNCHES, cause_of
 from ...metrics import Metrics
-from ...replay import Piece, Replay, length_ms, replay_of
+from ...replay import Piece, Replay, length_ms
 from ..diagnosis import Diagnosis, Place
-from ..gains import gain_within
+from ..gains import gain_within, steady_replay
 from ..wording import users
 
 # A replayed graph costs the host as much as this many operators, and this many more for each parameter.
@@ -20,11 +21,12 @@ _OUTCOMES = ((1.0, 0.75), (1.5, 1.0), (0.55, 0.55))
 _LEAST_SHARE = 0.15
 # Host time beyond this for each operator is not launching.
 _MOST_MS_AN_OPERATOR = 0.15
+_MOST_UNSEEN = 0.15
 
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     record = metrics.record
-    replay = replay_of(record, record.phase)
+    replay = steady_replay(metrics)
     # A model that replays CUDA graphs has no count of operators, though its record has the other counts.
     if replay is None or metrics.is_gpu_bound or any("replayed CUDA graph" in note for note in record.notes):
         return
@@ -33,7 +35,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     sampled, changed = replay.sampled, set(map(id, pieces))
     counts = zip(sampled.rows, sampled.column("self_operators"), strict=True)
     operators = sum(count or 0 for row, count in counts if row.direction) / sampled.steps
-    if host_ms <= gpu_ms or not gpu_ms:
+    if host_ms <= gpu_ms or not gpu_ms or _lacks_gpu_times(sampled):
         return
     launching = min(1.0, _MOST_MS_AN_OPERATOR * operators / host_ms) if operators > 0 else 1.0
 
@@ -72,6 +74,14 @@ def _lost_share(replay: Replay, launches: set[int], share: float) -> float:
         p._replace(host_ms=p.host_ms * (1 - share * (id(p) in launches)), syncs=0) for p in replay.pieces
     ]
     return (length_ms(pieces) - length_ms(faster)) / (replay.step_ms or 1)
+
+
+def _lacks_gpu_times(tree: Tree) -> bool:
+    """Work on a side stream is not seen, and would pass for an idle GPU."""
+    times = zip(tree.rows, tree.self_cuda_ns, strict=True)
+    return (
+        sum(row.self_ns for row, ns in times if ns is None and row.direction) > _MOST_UNSEEN * tree.total_ns
+    )
 
 
 def _launches(replay: Replay, piece: Piece) -> bool:

@@ -13,6 +13,7 @@ from ..wording import users
 
 # Of the device's memory. The context and the allocator's fragments take the rest.
 _USABLE = 0.85
+_LEAST_NS = 50e6
 
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
@@ -26,6 +27,8 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     else:
         ms = _host_ms(metrics, sampled, again)
         ns = 1e6 * ms * steps.steps
+    if ns < _LEAST_NS:
+        return
     top = again.index(True)
     layers = _outermost_calls(sampled, again)
     sources = [row.source for row in layers if users(row.source)]

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from ...._figures import number, plural
 from ...._record.model import OptimizerGroup
 from ...metrics import Metrics
-from ...replay import Piece, replay_of
+from ...replay import Piece
 from ..diagnosis import Diagnosis, Place
-from ..gains import gain_within
+from ..gains import gain_within, steady_replay
 
 # The host's and the GPU's time after a change of implementation, as shares of those before it.
 _SHARES = {
@@ -22,7 +22,7 @@ _LOW, _HIGH = 0.6, 1.3
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     record = metrics.record
     groups = [group for group in record.optimizers if (group.implementation, _better(group)) in _SHARES]
-    if not groups or (replay := replay_of(record, record.phase)) is None:
+    if not groups or (replay := steady_replay(metrics)) is None:
         return
     # Compiling an optimizer fuses it.
     pieces = [piece for piece in replay.pieces if piece.row.kind == "optimizer" and not piece.row.compiled]

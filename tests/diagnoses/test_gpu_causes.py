@@ -108,7 +108,7 @@ def test_a_row_that_mostly_waits_saves_only_the_gap_that_it_makes(gpu):
 
 
 def test_small_kernels_are_launch_bound_and_slow_host_code_is_not(gpu):
-    small = run(gpu, [Layer(gpu, 0.2, 0.02) for _ in range(50)])
+    small = run(gpu, [Layer(gpu, 0.2, 0.02) for _ in range(40)])
     low, high = found(small, "launch_bound")["gain_range_pct"]
     assert 40 < low < high <= low + 25
     assert not found(run(gpu, [Layer(gpu, 20, 1), Layer(gpu, 0.1, 1)]), "launch_bound")
@@ -211,16 +211,16 @@ class Checkpointed(jobs.Job):
 
 
 def checkpointed(reentrant):
-    model = Checkpointed(12, dict.fromkeys(range(12), 2), dict.fromkeys(range(12), 4))
+    model = Checkpointed(4, dict.fromkeys(range(4), 6), dict.fromkeys(range(4), 12))
     model.reentrant = reentrant
-    return jobs.fit(model, jobs.loader(8), max_epochs=2)[-1]
+    return jobs.fit(model, jobs.loader(6), max_epochs=2)[-1]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputation_is_summed_over_layers(clock, reentrant):
     slow, twin = checkpointed(reentrant), checkpointed(None)
     (one,) = slow.diagnoses
-    assert (one["cause"], one["evidence"]) == ("recompute", "Recomputing 12 modules takes 24.0 ms a step.")
+    assert (one["cause"], one["evidence"]) == ("recompute", "Recomputing 4 modules takes 24.0 ms a step.")
     assert one["gain_pct"] == pytest.approx(gain_pct(slow, twin), abs=3)
     assert slow._record.memory.recomputed > 0
     assert twin.diagnoses == []
@@ -241,14 +241,16 @@ def test_recomputation_says_whether_memory_allows_less(clock):
 
 @pytest.mark.parametrize("keeps", [True, False])
 def test_growing_memory_names_the_row_whose_tensors_stay(clock, monkeypatch, keeps):
-    model, kept, calls = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1024)), [], []
+    model, kept, calls = nn.Sequential(nn.Linear(2048, 1), nn.Linear(1, 1024)), [], []
+    batch = torch.ones(512, 2048)  # It outlives every step, and is larger than what stays.
     # In the twin the process grows as well, but not by tensors.
     monkeypatch.setattr(
         "lightning_treeprof._collectors.memory.collector.resident_bytes", lambda: 10**9 + len(calls) * 2**21
     )
     with tp.profile(model) as prof:
         for _ in range(50):
-            outputs = model(torch.ones(512, 8))
+            outputs = model(batch)
+            outputs.sum().backward()
             calls.append(delay(10))
             kept.append(outputs if keeps else None)
             prof.step()

@@ -58,6 +58,8 @@ class TensorRecording(Recording):
         self._pass_start = 0
         self._found: list[Block] = []
         self._live: dict[int, _Reference] = {}
+        # Saved for backward, but not seen to be made: such a tensor may be as old as the data set.
+        self._inputs: set[Block] = set()
         # Filled by a built-in, since a signal's exception would be lost in a callback written here.
         self._dead: deque[_Reference] = deque()
 
@@ -127,6 +129,8 @@ class TensorRecording(Recording):
             if not self._known(storage):
                 move = bisect_right(self._numbers, torch_private.sequence_number(whole.grad_fn or node)) - 1
                 block = self._add(storage, *(self._positions[move], move) if move >= 0 else (BEFORE, None))
+                if whole.grad_fn is None:
+                    self._inputs.add(block)
                 if whole is not tensor and whole.grad_fn is None and whole.untyped_storage() is storage:
                     # A batch can be a slice of the whole data set.
                     block.bytes = min(block.bytes, part.nbytes)
@@ -163,4 +167,4 @@ class TensorRecording(Recording):
 
     def retained(self) -> list[Block]:
         alive = (found.block for found in list(self._live.values()) if found() is not None)
-        return [block for block in alive if block.frame and not block.shares]
+        return [block for block in alive if block.frame and not block.shares and block not in self._inputs]

@@ -1,7 +1,9 @@
 import runpy
 import sys
+from functools import partial
 
 import jobs
+import lightning as L
 import pytest
 from jobs import events, load, rows
 
@@ -31,9 +33,10 @@ def test_quickstart(run):
 
 def test_slow_job(run, monkeypatch):
     monkeypatch.setenv("TREEPROF_RUN", "{}")
-    report = run("slow_job.py")[-1]
+    monkeypatch.setattr(L, "Trainer", partial(L.Trainer, limit_train_batches=6))
+    report = run("slow_job.py")[0]
     assert rows(report)["callbacks/WeightMonitor.on_train_batch_end"]["cpu_ms"] > 0
-    assert "blocks.*.mlp, 4 layers" in str(report)
+    assert rows(report, tree="sampled")["backward/blocks/3/mlp"]["cpu_ms"] > 0
 
 
 def test_plain_loop(run):

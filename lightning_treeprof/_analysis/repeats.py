@@ -23,29 +23,39 @@ class Repeat(NamedTuple):
 @lru_cache(maxsize=2)
 def repeats_of(*trees: Tree) -> dict[str, Repeat]:
     """By module name. Several trees get the same patterns, so that they can be compared."""
-    classes = {row.module: row.class_name for tree in trees for row in tree.rows if row.module}
+    rows = [row for tree in trees for row in tree.rows if row.module]
+    classes = {str(row.module): row.class_name for row in rows}
+    called = {row.module for row in rows if row.calls or row.self_ns}
     children = _children(classes)
     numbered = {child for names in children.values() for child in _numbered(names)}
     found: dict[str, Repeat] = {}
-    pending = [(name, "", False) for name in children.get("", ())]
-    for name, above, in_block in pending:
-        last, below = name.rpartition(".")[2], children.get(name, [])
-        pattern = above + (_NUMBER.sub("*", last) if name in numbered else last)
-        is_list = name not in classes or _is_stack(below, classes)
-        is_place = in_block and not last.isdigit() and not is_list
-        found[name] = repeat = Repeat(pattern, classes.get(name), name, bool(below) and not is_place)
-        if is_place:
-            inside = list(below)
-            for child in inside:
-                found[child] = repeat
-                inside += children.get(child, ())
-        else:
-            pending += [(child, f"{pattern}.", in_block or name in numbered) for child in below]
+    # The modules that share a pattern, which is to be extended by their children's names.
+    pending = [("", [""], False)]
+    for above, parents, in_block in pending:
+        alike: dict[str, list[str]] = defaultdict(list)
+        for name in (child for parent in parents for child in children.get(parent, ())):
+            last = name.rpartition(".")[2]
+            alike[_NUMBER.sub("*", last) if name in numbered else last].append(name)
+        for last, names in alike.items():
+            is_list = all(name not in called or _is_stack(children.get(name, []), classes) for name in names)
+            is_place = in_block and last != "*" and not is_list
+            for name in names:
+                repeat = Repeat(above + last, classes.get(name), name, name in children and not is_place)
+                found |= dict.fromkeys(_with_descendants(name, children) if is_place else [name], repeat)
+            if not is_place:
+                pending.append((f"{above}{last}.", names, in_block or names[0] in numbered))
     return found
 
 
+def _with_descendants(name: str, children: dict[str, list[str]]) -> list[str]:
+    names = [name]
+    for parent in names:
+        names += children.get(parent, ())
+    return names
+
+
 def _children(names: Iterable[str]) -> dict[str, list[str]]:
-    """With the containers that are never called, and so have no rows."""
+    """Also of containers that have no rows."""
     children: dict[str, list[str]] = defaultdict(list)
     seen = {""}
     for name in names:

@@ -262,7 +262,10 @@ def _listing(names: list[str]) -> str:
             runs[-1].append(number) if runs and runs[-1][-1] == number - 1 else runs.append([number])
         before, after = "".join(parts[0][:index]), "".join(parts[0][index + 1 :])
         spans = ([f"{run[0]}-{run[-1]}"] if len(run) > 2 else run for run in runs)
-        names = [f"{before}{part}{after}" for span in spans for part in span]
+        names = [str(part) for span in spans for part in span]
+        names = (
+            [f"{before}{','.join(names)}{after}"] if "." in before else [before + n + after for n in names]
+        )
     shown = 1
     while shown < len(names) and len(", ".join(names[: shown + 1])) <= 24:
         shown += 1

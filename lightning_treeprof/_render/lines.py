@@ -15,7 +15,7 @@ WIDTH = 100
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # In a module's name: the parts before its first list of blocks; and all up to the number of its last block.
 _OUTER_MODULES = re.compile(r"(?<![\w.])(?:[^\W\d]\w*\.(?!\d|\*))+(?=[^\W\d]\w*\.(?:\d|\*))")
-_THROUGH_INDEX = re.compile(r".*[^\W\d]\w*(?:\.(?:\d+|\*))+(?!\w)")
+_THROUGH_INDEX = re.compile(r".*[^\W\d]\w*(?:\.(?:\d[\d,-]*|\*))+(?!\w)")
 _LEAST_TAIL, _LONGEST_NAME = 12, 300
 
 

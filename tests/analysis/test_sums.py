@@ -86,6 +86,25 @@ def test_stages_and_numbered_layers_are_repeats_too(clock):
     ]
 
 
+def test_a_list_inside_a_block_is_looked_into(clock):
+    class Listed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.ModuleList([Layer(2), Block(3)])
+
+        def forward(self, x):
+            return self.layer[1](self.layer[0](x))
+
+    model = nn.Sequential(Listed(), Listed())
+    with tp.profile(model) as prof:
+        jobs.train_step(model)
+    assert [line.partition(" (")[0] for line in table(str(prof.report), "Where the time goes")] == [
+        "*.layer.*.attn, 2 layers",
+        "*.layer.* [self], 2 layers",
+        "*.layer.*.mlp, 2 layers",
+    ]
+
+
 def test_diff_sees_in_a_sum_what_is_noise_in_each_row(clock, monkeypatch, treeprof):
     noise = random.Random(0)
     monkeypatch.setattr(jobs, "wait", lambda ms: clock.wait(ms * noise.lognormvariate(0, 0.3)))

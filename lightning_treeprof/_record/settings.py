@@ -14,6 +14,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     ranks_on_cores: _Count | None = None
     torch_threads: _Count | None = None
     # A Trainer's. The validation interval is in batches, and is None where it is a time.
+    train_batches: _Count | None = None  # in an epoch
     log_every_n_steps: _Count | None = None
     val_check_interval: _Count | None = None
     check_val_every_n_epoch: _Count | None = None

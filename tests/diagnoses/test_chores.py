@@ -182,6 +182,17 @@ def test_one_validation_an_epoch_has_to_outweigh_training():
     assert twins[-1].diagnoses == []
 
 
+def test_an_unfinished_epoch_knows_how_many_validations_are_to_come():
+    class Interrupted(Timed):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 3:
+                raise KeyError
+
+    with pytest.raises(KeyError):
+        epochs(Interrupted(200), 1000, 2, val_check_interval=2)
+    assert setting(only(*tp.load("."))) == {"val_check_interval": 10}
+
+
 def test_a_metric_that_takes_a_second():
     (report,) = epochs(Timed(10, metric=Score()), 20, 10, enable_progress_bar=True)
     found = only(report)

@@ -1,4 +1,4 @@
-"""Compiled models whose inputs keep changing. The backend is one that needs no C++ compiler."""
+"""Compiled models whose inputs keep changing. The backends need no C++ compiler."""
 
 import lightning as L
 import torch
@@ -28,7 +28,7 @@ class Curriculum(Dataset[tasks.Batch]):
 
 def growing_sequences(fixes: Fixes) -> Job:
     task = tasks.text(64, 1, 128)
-    net = torch.compile(task.net, backend="aot_eager", dynamic=False)
+    net = torch.compile(task.net, backend="eager", dynamic=False)
     data = Curriculum(task.batch, 40, is_padded="recompiling" in fixes)
     return Job(Classifier(net), DataLoader(data, batch_size=None))
 

@@ -17,6 +17,7 @@ def settings_of(trainer: Any) -> Settings:
     intervals = [value for value in of_checkpoints("_train_time_interval") if isinstance(value, timedelta)]
     return Settings(
         ranks_on_cores=_least([trainer.num_devices]),
+        train_batches=_least([trainer.num_training_batches]),
         log_every_n_steps=_least([trainer.log_every_n_steps]),
         val_check_interval=_least([getattr(trainer, "val_check_batch", None)]),
         check_val_every_n_epoch=_least([trainer.check_val_every_n_epoch]),

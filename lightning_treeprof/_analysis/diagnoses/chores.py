@@ -30,7 +30,8 @@ _HOOKS: dict[str, Kind] = {
 }
 _FUNCTIONS: dict[Kind, re.Pattern[str]] = {
     "checkpoint": re.compile(
-        r"serialization\.save|.*\.(save_pretrained|save_file|save_state)|(.*\.)?_?save_(checkpoint|ckpt)"
+        r"serialization\.save|save|torch\.save_file"
+        r"|(.*\.)?_?(save|write)_\w*(checkpoint|ckpt|model|pretrained|snapshot|state|weights)\w*"
     ),
     "logger": re.compile(r"SummaryWriter\.\w+|Run\.(log|track)|fluent\.log_\w+|\w*Logger\.log_\w+"),
     "metric": re.compile(r"[A-Z]\w*\.compute"),

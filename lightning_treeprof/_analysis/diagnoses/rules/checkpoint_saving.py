@@ -8,7 +8,7 @@ from ...metrics import Metrics
 from ..chores import LEAST_NS, LEAST_SINGLE_NS, SYMPTOMS, Chore, chores, grouped, total_ns
 from ..diagnosis import Diagnosis
 from ..gains import gain_of
-from ..wording import duration, less_often, users
+from ..wording import duration, less_often, short, users
 
 # What saving may cost at the suggested interval, as a share of the other time.
 _TARGET = 0.03
@@ -23,14 +23,16 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     if not found or hook in ("on_train_end", "on_fit_end", "on_exception"):
         return
     ns, saves, first = sum(map(_saving_ns, found)), sum(map(_saves, found)), found[0]
+    sources = {chore.row.source for chore in found if chore.row.kind == "function"}
+    saves += sum(slow.count for slow in record.slow_rows if slow.source and slow.source in sources)
     is_single = saves <= 2 or hook == "on_train_epoch_end"
-    if ns < (max(LEAST_SINGLE_NS, _LEAST_SINGLE_SHARE * record.wall_ns) if saves and is_single else LEAST_NS):
+    if ns < (max(LEAST_SINGLE_NS, _LEAST_SINGLE_SHARE * record.wall_ns) if is_single else LEAST_NS):
         return
     fix, share = _fix(record, first, ns, sum(chore.row.calls for chore in found))
     yield Diagnosis(
         "checkpoint_saving",
         f"Saving checkpoints takes {ns / record.wall_ns:.0%} of the epoch",
-        f"{plural(saves, 'save')} took {duration(ns)}." if saves else f"It took {duration(ns)} in all.",
+        f"{short(first.row.name, 40) if sources else plural(saves, 'save')} took {duration(ns)}.",
         fix,
         first.place,
         gain_of(record, share * ns),  # A save waits for the GPU first, so the GPU hides none of it.

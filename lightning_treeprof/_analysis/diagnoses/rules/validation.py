@@ -24,15 +24,22 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         return
     passes = _passes(record)
     ns = min(record.wall_ns, val.total_ns + _around_ns(record, val))
-    epochs = 1 if passes > 1 else record.settings.check_val_every_n_epoch or 1
+    # An unfinished epoch has had only some of its passes.
+    settings = record.settings
+    planned = (
+        settings.train_batches // settings.val_check_interval
+        if settings.train_batches and settings.val_check_interval
+        else passes
+    )
+    epochs = 1 if planned > 1 else record.settings.check_val_every_n_epoch or 1
     # What it spends on data, metrics, saves and callbacks has causes of its own.
     parts = metrics.parts("val")
     own_ns = val.total_ns - 1e6 * val.steps * (parts.get("data", 0.0) + parts.get("callbacks", 0.0))
     own_ns -= total_ns(chore for chore in chores(record, "logger") if chore.tree is val)
     share = own_ns / max(1.0, own_ns + epochs * (record.wall_ns - ns))
-    if own_ns < LEAST_SINGLE_NS or share < (_LEAST_SHARE if passes > 1 else _LEAST_SINGLE_SHARE):
+    if own_ns < LEAST_SINGLE_NS or share < (_LEAST_SHARE if planned > 1 else _LEAST_SINGLE_SHARE):
         return
-    fix, ended = _fix(record, ns, passes, epochs)
+    fix, ended = _fix(record, ns, max(1, planned), epochs)
     yield Diagnosis(
         "validation",
         f"Validation takes {ns / record.wall_ns:.0%} of the epoch",
@@ -84,6 +91,6 @@ def _fix(record: Record, ns: float, passes: int, epochs: int) -> tuple[str, floa
     if settings.check_val_every_n_epoch is None:  # The interval runs on across epochs.
         return f"Try val_check_interval={new}.", 1 - now / new
     # Here it starts again with each epoch, and may not be longer than one.
-    if (left := passes * now // new) <= 1:
+    if (left := (settings.train_batches or passes * now) // new) <= 1:
         return "Try val_check_interval=1.0, which is once an epoch.", 1 - 1 / passes
     return f"Try val_check_interval={new}.", 1 - left / passes

@@ -15,6 +15,7 @@ _LEAST_SHARE, _LEAST_US, _ROW_SHARE = 0.2, 1000, 0.6
 # It is a shift if this much of the growth came between two neighbouring steps of the trend.
 _SHIFT_SHARE = 0.7
 _RUN = 3
+_CONTROL_SHARE = 0.25
 
 
 class Growth(NamedTuple):
@@ -78,8 +79,10 @@ def growth_of(record: Record) -> Growth | None:
     mean_ms = tree.ms(tree.rows[tree.paths.index(path)].self_ns)
     smooth_ms = _mean_without_spikes(record.epoch, steps, series[path]) / 1e3
     excess_ms = min(mean_ms, 1.1 * smooth_ms) - pace * start / 1e3
-    # Waiting for a core falls mostly on the longest row, and may all have come late.
-    if record.contention * tree.step_ms > excess_ms * (0.6 if row_now < 4 * row_was else 1.5):
+    # Waiting for a core falls mostly on the longest row, and may all have come late. Only a rest that is long
+    # enough to have had its share can show that it did not.
+    has_control = rest_was >= _CONTROL_SHARE * was and row_now >= 2 * pace * row_was
+    if record.contention * tree.step_ms > excess_ms * (3 if has_control else 0.6):
         return growth
     return growth._replace(
         shift=shift, path=path, row_was_ms=row_was / 1e3, row_now_ms=row_now / 1e3, excess_ms=excess_ms

@@ -14,6 +14,10 @@ _LEAST_COUNT = 3
 # A period must account for this share of the steps that it predicts, and be this unlikely to be chance.
 _LEAST_HIT_SHARE, _MOST_CHANCE = 0.7, 1e-3
 _CANDIDATES = 4
+# Slow steps are of one kind if the smallest excess is this share of the largest.
+_ALIKE = 0.5
+# With fewer slow steps than this, a period must hold for half of the epoch.
+_MANY = 8
 # Work that is due every so many seconds has gaps within this share of their mean, and must show more often.
 _GAP_TOLERANCE, _LEAST_INEXACT_COUNT = 0.15, 5
 
@@ -58,13 +62,23 @@ def stalls_of(record: Record) -> list[Stall]:
         named = [n for n, row in enumerate(tree.rows) if row.name == slow.row] if tree else []
         if tree and named and slow.count > 0 and slow.excess_ns > 0 and slow.steps:
             at = max(named, key=tree.cpu_ns.__getitem__)
-            period = period_of(slow.steps, min(1.0, len(slow.steps) / slow.count) * tree.steps)
-            share = len(period.members) / len(slow.steps) if period else 1.0
-            # A few steps that were slow by chance add little.
-            excess_ns = min(tree.cpu_ns[at], slow.excess_ns * (1.0 if share >= 0.7 else share))
-            stalls.append(Stall(slow, tree, at, round(share * slow.count), excess_ns, period))
+            stalls.append(_stall(slow, tree, at))
     stalls = [stall._replace(is_expected=_is_expected(record, stall, stalls)) for stall in stalls]
     return sorted(stalls, key=lambda stall: -stall.excess_ns)
+
+
+def _stall(slow: SlowRow, tree: Tree, at: int) -> Stall:
+    sizes = dict.fromkeys(slow.steps, 1) | dict(zip(slow.steps, slow.steps_us, strict=False))
+    among = min(1.0, len(slow.steps) / slow.count) * tree.steps
+    # Steps that were a little slow by chance would hide the period of those that were much slower.
+    third = min(sorted(sizes.values())[-_LEAST_COUNT:])
+    period = period_of([step for step, us in sizes.items() if us >= _ALIKE * third], among)
+    period = period or period_of(slow.steps, among)
+    members = [sizes[step] for step in (period.members if period else sizes)]
+    if period and len(members) == _LEAST_COUNT and min(members) < _ALIKE * max(members):
+        period, members = None, list(sizes.values())
+    excess_ns = min(tree.cpu_ns[at], slow.excess_ns * sum(members) / (sum(sizes.values()) or 1))
+    return Stall(slow, tree, at, round(slow.count * len(members) / len(sizes)), max(0, excess_ns), period)
 
 
 def _is_expected(record: Record, stall: Stall, stalls: list[Stall]) -> bool:
@@ -92,12 +106,13 @@ def period_of(slow: Sequence[int], among: float) -> Period | None:
         members = [step for step in slow if step % period == offset]
         # It may have begun in mid-epoch.
         slots = (members[-1] - members[0]) // period + 1
-        if hits >= max(_LEAST_COUNT, _LEAST_HIT_SHARE * slots):
+        is_lasting = hits >= _MANY or (slots + 1) * period > among / 2
+        if is_lasting and hits >= max(_LEAST_COUNT, _LEAST_HIT_SHARE * slots):
             noise = (len(slow) - hits + 0.5) / (among - slots + 1)
             if among * math.comb(slots, hits) * noise**hits < _MOST_CHANCE * (1 + 4 * (hits == len(slow))):
                 return Period(period, True, frozenset(members))
     between = [later - step for step, later in pairwise(slow)]
     usual = round(statistics.fmean(between))
     is_even = all(abs(gap - usual) <= _GAP_TOLERANCE * usual for gap in between)
-    is_inexact = is_even and usual > 1 and len(slow) >= _LEAST_INEXACT_COUNT
+    is_inexact = is_even and usual > 1 and len(slow) >= max(_LEAST_INEXACT_COUNT, among / usual / 2)
     return Period(usual, False, frozenset(slow)) if is_inexact else None

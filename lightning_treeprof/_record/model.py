@@ -242,6 +242,7 @@ class SlowRow(_Array, frozen=True):
     steps: Many[Int]  # the first hundred
     function: str | None = None
     source: str | None = None
+    steps_us: Many[Int] = ()  # the excess of each of `steps`
 
 
 class CallSite(_Array, frozen=True):

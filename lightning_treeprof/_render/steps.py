@@ -9,6 +9,7 @@ from .._figures import number
 from .._record.model import SlowStep, file_and_line
 
 _MOST_LINES = 3
+_LEAST_NS = 50e6
 # Of the epoch, for steps with a period; and of a slow step, for the row that is blamed.
 _LEAST_EPOCH_SHARE, _LEAST_STEP_SHARE = 0.01, 0.1
 
@@ -16,7 +17,8 @@ _LEAST_EPOCH_SHARE, _LEAST_STEP_SHARE = 0.01, 0.1
 def step_remarks(analysis: Analysis) -> Iterator[str]:
     record, diagnosed = analysis.record, {diagnosis.cause for diagnosis in analysis.diagnoses}
     yield from list(_slow_steps(analysis))[:_MOST_LINES]
-    if (growth := growth_of(record)) and "growing_step" not in diagnosed:
+    growth = None if "growing_step" in diagnosed else growth_of(record)
+    if growth and (growth.path or not record.is_contended):
         where = f"most of it in {growth.path[-1]}" if growth.path else "in no one row"
         yield f"Steps went from {number(growth.was_ms)} to {number(growth.now_ms)} ms {growth.when}, {where}."
     if record.is_contended and "cpu_contention" not in diagnosed:
@@ -31,7 +33,8 @@ def _slow_steps(analysis: Analysis) -> Iterator[str]:
     told: set[tuple[str, int]] = set()
     for stall in stalls.values():
         slow = stall.slow
-        if stall.period and not stall.is_expected and stall.excess_ns >= _LEAST_EPOCH_SHARE * record.wall_ns:
+        least_ns = max(_LEAST_NS, _LEAST_EPOCH_SHARE * record.wall_ns)
+        if stall.period and not stall.is_expected and stall.excess_ns >= least_ns:
             told |= {(slow.phase, step.step) for step in record.slow_steps if stall.period.has(step.step)}
             yield (
                 f"Slow steps: {stall.period}, {stall.steps:,} of {stall.tree.steps:,} in {slow.phase}; "

@@ -224,6 +224,13 @@ def test_a_stall_has_its_count_period_and_gain(clock):
     assert "Slow step:" not in text(report)
 
 
+def test_three_stalls_stand_out_among_steps_that_were_a_little_slow(clock):
+    (report,) = loop(
+        lambda step: regions(work=10 + 120 * (step % 20 == 9) + 15 * (step in (5, 17, 18, 41))), 60
+    )
+    assert only(report, "periodic_stall")["evidence"].startswith("3 of 58 train steps each took 12")
+
+
 def test_slow_steps_with_no_period_are_counted(clock):
     (report,) = loop(lambda step: regions(work=10, fetch=100 * (step in (11, 18, 47, 60, 93))))
     assert "periodic_stall" not in causes(report)
@@ -314,6 +321,16 @@ def test_a_machine_that_got_busier_is_contention(waiting):
     found = only(second, "cpu_contention")
     assert "Other processes" in found["title"]
     assert found["gain_pct"] == approx(100 * 10 / 21, abs=1)
+
+
+def test_growth_is_still_found_on_a_machine_that_was_always_busy(waiting):
+    def body(step):
+        for name, ms in ("model", 5), ("lookup", 1 + step // 5):
+            with tp.region(name):
+                delay(ms), waiting(ms)
+
+    (report,) = loop(body)
+    assert sorted(causes(report)) == ["cpu_contention", "growing_step"]
 
 
 def test_a_little_contention_is_a_remark(waiting):

@@ -41,6 +41,7 @@ class _Slow(NamedTuple):
     number: int = 0
     self_ns: int = 0
     steps: tuple[int, ...] = ()
+    steps_us: tuple[int, ...] = ()  # the excess of each
     sampled: int = 0
 
     def excess_ns(self, stats: Stats, node: Node) -> int:
@@ -105,7 +106,9 @@ class RareFunctions:
                 found = _Sampled(self._unusual(node, stacks[node], others), excess_ns, is_whole)
                 self._add_sampled(key, found, is_first=not old.sampled)
             new = new._replace(
-                steps=(*old.steps, step.index)[:_MAX_STEPS_KEPT], sampled=old.sampled + is_whole
+                steps=(*old.steps, step.index)[:_MAX_STEPS_KEPT],
+                steps_us=(*old.steps_us, excess_ns // 1000)[:_MAX_STEPS_KEPT],
+                sampled=old.sampled + is_whole,
             )
             self._slow = self._slow | {key: new}
             self._plan_watch(key, excess_ns, totals.mean_step_ns(step.phase) or 0)
@@ -170,8 +173,12 @@ class RareFunctions:
             if (phase := totals.phases.get(name)) and node in phase.stats.rows:
                 excess_ns, times = self.in_slow_steps(name, phase.stats, node)
                 path = max(times, key=times.__getitem__, default=())
-                named = (path[-1].name, path[-1].source) if path else (None, None)
-                rows.append(SlowRow(name, node.name, slow.number, excess_ns, slow.steps, *named))
+                function, source = (path[-1].name, path[-1].source) if path else (None, None)
+                rows.append(
+                    SlowRow(
+                        name, node.name, slow.number, excess_ns, slow.steps, function, source, slow.steps_us
+                    )
+                )
         return tuple(sorted(rows, key=lambda row: -row.excess_ns)[:_MAX_ROWS_KEPT])
 
     def end_observed_step(self, step: Step) -> None:

@@ -62,10 +62,12 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         is_function = row.kind == "function"
         name = f"{row.class_name}.forward" if row.kind == "module" else row.name
         where = row_name(first.tree, first.tree.paths.index(first.owner)).removesuffix(" [self]")
-        where = f" in {short(where, 40)}" + (f" and {len(group) - 1} more" if len(group) > 1 else "")
+        if len(path := first.tree.paths[first.at]) > len(first.owner) + 1:
+            where = f"{short(path[len(first.owner)], 30)}, under {where}"
+        where = f" in {short(where, 60)}" + (f" and {len(group) - 1} more" if len(group) > 1 else "")
         yield Diagnosis(
             "python_code",
-            f"{short(name, 40)} is slow" if is_function else f"The Python in {short(name, 40)} is slow",
+            f"Much of the time goes to {'' if is_function else 'Python in '}{short(name, 35)}",
             (f"It takes {number(ms)} ms a step" if phase in STEP_PHASES else f"It took {duration(1e6 * ms)}")
             + (where if is_function or len(group) > 1 else ", outside the modules that it calls")
             + ", far more than its operators need.",

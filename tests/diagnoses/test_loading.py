@@ -188,6 +188,22 @@ def test_a_loader_that_keeps_up_is_healthy(record):
     assert tp.Report(record).diagnoses == []
 
 
+def with_quick_batches(wait_ms, shortest_ms):
+    """Its one worker's timed batches take 0.2 ms."""
+    steps, between, _ = (record := built(20, 20 + wait_ms, 1)).trees
+    root, wait, hook = steps.rows
+    steps = replace(steps, rows=(root, replace(wait, min_ns=shortest_ms * MS), hook))
+    return replace(record, trees=(steps, between, built(20, 0.2, 1).trees[2]))
+
+
+def test_a_wait_that_the_timed_batches_do_not_explain():
+    assert found(with_quick_batches(6, 1)) is None
+    assert (
+        "0.20 ms to make, and the wait is for receiving it" in found(with_quick_batches(30, 25))["evidence"]
+    )
+    assert "timed batches took only 0.20 ms" in found(with_quick_batches(30, 1))["evidence"]
+
+
 def test_a_record_without_loaders_has_its_rows():
     old = replace(built(10, 60, 2, start_ms=9000), loaders=(), workers=2, settings=Settings())
     assert "num_workers=7" in found(old)["fix"]

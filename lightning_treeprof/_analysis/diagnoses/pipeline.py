@@ -11,6 +11,8 @@ from .startup import batches_of
 MOST_WORKERS = 32
 # What taking a ready batch from a worker costs the training thread: as a rule, and at most.
 HANDOVER_NS, _MOST_HANDOVER_NS = 1e6, 3e6
+# From here, handing a batch over is a fault in itself.
+SLOW_HANDOVER_NS = 10e6
 # Batches vary, so workers have to be this much faster than the step to stay ahead of it.
 _HEADROOM = 1.3
 # Workers that use less than this share of a core mostly wait, for a disk or a network.
@@ -91,14 +93,11 @@ def _with_workers(
     # Workers that are waited for are never idle, so their pace tells more than a few timed batches.
     paced_ns = loader.workers * (host_ns + wait_ns)
     timed_ns = timed.step_ms * 1e6 if timed else paced_ns
-    if _HEADROOM * timed_ns < loader.workers * host_ns and (
-        wait_ns < _MOST_HANDOVER_NS or shortest_ns > wait_ns / 2
-    ):
+    keeps_up = _HEADROOM * timed_ns < loader.workers * host_ns
+    if keeps_up and (wait_ns < SLOW_HANDOVER_NS or shortest_ns > wait_ns / 2 or record.is_contended):
         return timed_ns, wait_ns
     handover_ns = max(HANDOVER_NS, shortest_ns) if shortest_ns < _MOST_HANDOVER_NS else HANDOVER_NS
-    return min(
-        paced_ns, max(0.8 * paced_ns, 1.1 * timed_ns)
-    ) if timed_ns < 0.8 * paced_ns else paced_ns, handover_ns
+    return paced_ns if timed_ns > 0.8 * paced_ns else 0.9 * paced_ns, handover_ns
 
 
 def data_row(steps: Tree) -> int:

@@ -10,7 +10,16 @@ from ...metrics import Metrics
 from ..chores import LEAST_NS, SYMPTOMS
 from ..diagnosis import Diagnosis, Place
 from ..gains import gain_of
-from ..pipeline import HANDOVER_NS, MOST_WORKERS, Pipeline, all_steps, data_row, exposed_ns, pipeline_of
+from ..pipeline import (
+    HANDOVER_NS,
+    MOST_WORKERS,
+    SLOW_HANDOVER_NS,
+    Pipeline,
+    all_steps,
+    data_row,
+    exposed_ns,
+    pipeline_of,
+)
 from ..startup import batches_of, startup_ns
 from ..wording import Culprit, culprit_in, duration, short, users
 
@@ -18,8 +27,7 @@ from ..wording import Culprit, culprit_in, duration, short, users
 _START_NS = 40e6
 # The wait for a batch below which workers would gain little, and the batches that it takes to tell.
 _LEAST_WAIT_NS, _LEAST_BATCHES = 3e6, 4
-# From here, handing a batch over is a fault in itself.
-_SLOW_HANDOVER_NS = 10e6
+_LEAST_CULPRIT_SHARE = 0.15
 
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
@@ -29,7 +37,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
             continue
         loaders = [loader for loader in record.loaders if loader.phase == phase and not loader.in_thread]
         for loader in filter(_is_waited_for, loaders):
-            yield _of_loader(record, steps, pipeline_of(metrics, steps, loader))
+            yield from _of_loader(record, steps, pipeline_of(metrics, steps, loader))
         row = data_row(steps)
         if row and sum(loader.start_ns + loader.wait_ns for loader in loaders) < steps.cpu_ns[row] / 4:
             yield from _of_row(metrics, steps, row)
@@ -40,26 +48,36 @@ def _is_waited_for(loader: Loader) -> bool:
     return later >= _LEAST_BATCHES and loader.wait_ns >= max(LEAST_NS, _LEAST_WAIT_NS * later)
 
 
-def _of_loader(record: Record, steps: Tree, pipeline: Pipeline) -> Diagnosis:
-    loader = pipeline.loader
+def _of_loader(record: Record, steps: Tree, pipeline: Pipeline) -> Iterator[Diagnosis]:
+    loader, timed = pipeline.loader, batches_of(record, pipeline.loader)
     row, culprit = data_row(steps) or _function_row(steps), _culprit(record, steps, loader)
+    making_ns = timed.step_ms * 1e6 if timed else pipeline.making_ns
+    making = f"a batch takes {duration(making_ns)} to make"
     fix, ns = _more_workers(record, pipeline)
-    if pipeline.handover_ns >= _SLOW_HANDOVER_NS:
-        fix, culprit = "The wait is for receiving it, so collate it into fewer, larger tensors.", None
+    low_ns = None
+    if loader.workers and pipeline.handover_ns >= pipeline.wait_ns:
+        if pipeline.wait_ns < SLOW_HANDOVER_NS or record.is_contended:
+            return
+        making, culprit = f"{making}, and the wait is for receiving it", None
+        fix = "Collate it into fewer tensors, of smaller types."
         ns = (pipeline.exposed_ns - 2 * HANDOVER_NS) * loader.batches
+        low_ns = ns / 2
+    elif making_ns < 0.5 * pipeline.making_ns:
+        making = f"timed batches took only {duration(making_ns)}, so others are slower, or sending them is"
+        culprit, low_ns = None, ns / 2
     elif ns < 0.25 * pipeline.exposed_ns * loader.batches and loader.workers >= int(pipeline.cores):
         fix, ns = _cheaper_batches(pipeline, culprit)
-    who = f"With {plural(loader.workers, 'worker')}, a" if loader.workers else "With no workers, a"
-    evidence = f"{who} batch takes {duration(pipeline.making_ns)} to make{f', {culprit}' if culprit else ''}"
+    workers = plural(loader.workers, "worker") if loader.workers else "no workers"
+    evidence = f"With {workers}, {making}{f', {culprit}' if culprit else ''}"
     if (hidden := 1 - pipeline.exposed_ns / pipeline.wait_ns) > 0.2:
         evidence += f"; the GPU hides {hidden:.0%} of the wait"
-    return Diagnosis(
+    yield Diagnosis(
         "data_loading",
         _title(steps, pipeline.wait_ns),
         f"{evidence}.",
         fix,
         Place.of(steps, row),
-        gain_of(record, ns),
+        gain_of(record, ns, low_ns),
         (culprit and culprit.source) or users(loader.source),
         SYMPTOMS if row else (),
     )
@@ -109,9 +127,11 @@ def _culprit(record: Record, steps: Tree, loader: Loader) -> Culprit | None:
     if batches.total_ns <= 0:
         return in_step
     own = without_functions(batches)
-    costliest = max(range(len(own.rows)), key=lambda index: own.rows[index].self_ns)
+    costliest = max(range(len(own.rows)), key=lambda n: own.rows[n].self_ns * (own.rows[n].kind != "gc"))
     row, index = own.rows[costliest], batches.paths.index(own.paths[costliest])
     name, share = row.name, row.self_ns / batches.total_ns
+    if share < _LEAST_CULPRIT_SHARE:
+        return None
     if row.kind == "data":
         if in_step and in_step.source and in_step.share <= 1.2 * share:
             return in_step

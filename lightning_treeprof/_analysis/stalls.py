@@ -13,7 +13,7 @@ from .._record.model import Record, SlowRow, Tree
 _LEAST_COUNT = 3
 # A period must account for this share of the steps that it predicts, and be this unlikely to be chance.
 _LEAST_HIT_SHARE, _MOST_CHANCE = 0.7, 1e-3
-_CANDIDATES = 4
+_CANDIDATES, _MOST_CONSIDERED = 4, 100
 # Slow steps are of one kind if the smallest excess is this share of the largest.
 _ALIKE = 0.5
 # With fewer slow steps than this, a period must hold for half of the epoch.
@@ -96,7 +96,7 @@ def _is_expected(record: Record, stall: Stall, stalls: list[Stall]) -> bool:
 
 def period_of(slow: Sequence[int], among: float) -> Period | None:
     """Of the slow ones `among` so many consecutive steps. Some may be missing, and some slow by chance."""
-    slow = sorted(set(slow))
+    slow = sorted(set(slow))[:_MOST_CONSIDERED]
     if len(slow) < _LEAST_COUNT:
         return None
     among = max(among, slow[-1] - slow[0] + 1)

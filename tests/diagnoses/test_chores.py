@@ -218,6 +218,15 @@ def test_one_slow_call_of_a_callback_is_chance():
     assert epochs(Timed(), callbacks=[Hiccup()])[0].diagnoses == []
 
 
+def test_one_very_slow_call_is_not_spread_over_the_rest():
+    class Upload(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            delay(3000 * (trainer.global_step == 7))
+
+    found = only(*epochs(Timed(), callbacks=[Upload()]))
+    assert found["evidence"].startswith("20 calls of on_train_batch_end took 3.00 s (the longest 3.00 s)")
+
+
 def test_a_slow_progress_bar_in_a_prediction():
     class RemoteProgressBar(TQDMProgressBar):
         def on_predict_batch_end(self, *_):

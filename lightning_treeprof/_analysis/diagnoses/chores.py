@@ -8,17 +8,21 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from ..._figures import plural
 from ..._record.model import STEP_PHASES, Record, Row, Tree
 from ..metrics import Metrics
 from .diagnosis import Place
 from .gains import saved_ns
-from .wording import Culprit, culprit_in
+from .wording import Culprit, culprit_in, duration
 
 Kind = Literal["checkpoint", "logger", "hyperparameters", "callback", "metric", "wait"]
 
 # The least loss in an epoch that is worth a diagnosis: from something that recurs in it, that comes once in
 # it, and that comes once in a run. A single call can be slow by chance.
 LEAST_NS, LEAST_SINGLE_NS, LEAST_ONE_OFF_NS = 100e6, 300e6, 1e9
+_AMPLE_NS = 5e9
+# A mean says little of calls whose longest is this multiple of it.
+_UNEVEN = 5
 # What a chore may be mistaken for.
 SYMPTOMS = ("python_code", "periodic_stall")
 
@@ -126,19 +130,33 @@ def total_ns(found: Iterable[Chore]) -> int:
     return sum(chore.ns for chore in found)
 
 
-def costliest_calls(found: list[Chore]) -> tuple[int, int]:
-    """The count and time of the first one's calls, with those in steps that are booked apart."""
+def calls_took(found: list[Chore], of: str = "") -> str:
+    """The first one's calls, with those in steps that are booked apart."""
     same = [chore for chore in found if chore.place.path == found[0].place.path]
-    return sum(chore.row.calls for chore in same), total_ns(same)
+    calls, ns = sum(chore.row.calls for chore in same), total_ns(same)
+    if not calls:  # A function's are not counted.
+        return f"It took {duration(total_ns(found))} in all"
+    start, longest_ns = f"{plural(calls, 'call')}{of and ' of '}{of} took", max(c.longest_ns for c in same)
+    if longest_ns > _UNEVEN * ns / calls:
+        return f"{start} {duration(ns)} (the longest {duration(longest_ns)})"
+    return f"{start} {duration(ns / calls)}{' each' * (calls > 1)}"
+
+
+def chance_ns(found: list[Chore]) -> float:
+    """The longest of many calls, which may have opened a file or met a busy machine."""
+    return sum(chore.longest_ns for chore in found if chore.row.calls > 2)
 
 
 def is_notable(found: list[Chore], least_per_step_ns: float = 1e6) -> bool:
     """Whether they cost enough, and not through one call that was slow by chance."""
     in_steps = [chore for chore in found if chore.tree.phase in STEP_PHASES]
-    recurring_ns = sum(max(0, chore.ns - chore.longest_ns) for chore in in_steps)
     steps = max((chore.tree.steps for chore in in_steps), default=0)
-    is_steady = recurring_ns >= max(LEAST_NS, least_per_step_ns * (steps - 1))
-    return is_steady or total_ns(found) >= max(LEAST_SINGLE_NS, min(least_per_step_ns * steps, 5e9))
+    recurring_ns = sum(max(0, chore.ns - chore.longest_ns) for chore in in_steps)
+    if recurring_ns >= max(LEAST_NS, least_per_step_ns * (steps - 1)):
+        return True
+    # What is brief on each step has to add up to more.
+    ns, least_ns = total_ns(found), min(least_per_step_ns * steps, _AMPLE_NS)
+    return ns - chance_ns(found) >= max(LEAST_SINGLE_NS, least_ns) or ns >= max(LEAST_ONE_OFF_NS, least_ns)
 
 
 def saved_by(metrics: Metrics, found: list[Chore], share: float = 1.0) -> float:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from ...._figures import plural
 from ...metrics import Metrics
 from ..chores import (
     LEAST_ONE_OFF_NS,
     SYMPTOMS,
     Chore,
+    calls_took,
     chores,
-    costliest_calls,
     grouped,
     is_notable,
     saved_by,
@@ -17,7 +16,7 @@ from ..chores import (
 )
 from ..diagnosis import Diagnosis
 from ..gains import gain_of
-from ..wording import duration, short, users
+from ..wording import short, users
 
 _ONCE_A_RUN = (
     "setup", "teardown", "on_fit_start", "on_fit_end", "on_train_start", "on_train_end", "on_exception",
@@ -34,9 +33,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         if not is_notable(found, _LEAST_BAR_NS if is_bar else _LEAST_STEP_NS):
             continue
         ns, saved, culprit = total_ns(found), saved_by(metrics, found), first.culprit
-        calls, calls_ns = costliest_calls(found)
-        each = duration(calls_ns / max(1, calls))
-        evidence = f"{plural(calls, 'call')} of {first.hook or 'it'} took {each}{' each' * (calls > 1)}"
+        evidence = calls_took(found, first.hook)
         evidence += f", {culprit}" if culprit and not is_bar else ""
         evidence += f"; the GPU hides {1 - saved / ns:.0%}." if saved < 0.8 * ns else "."
         yield Diagnosis(

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from ...._figures import plural
 from ...._record.model import Record
 from ...metrics import Metrics
 from ..chores import (
     LEAST_ONE_OFF_NS,
     SYMPTOMS,
     Chore,
+    calls_took,
+    chance_ns,
     chores,
-    costliest_calls,
     grouped,
     is_notable,
     saved_by,
@@ -36,20 +36,19 @@ def _calls(metrics: Metrics) -> Iterator[Diagnosis]:
     record = metrics.record
     recurring = filter(_recurs, chores(record, "logger"))
     for trigger, found in grouped(recurring, lambda chore: _trigger(record, chore)).items():
-        if not is_notable(found):
+        # No interval would avoid one slow call.
+        if not is_notable(found) or chance_ns(found) > total_ns(found) / 2:
             continue
         first, ns = found[0], total_ns(found)
         logger = max(
             first.inner(lambda row: row.kind == "logger") or [first.at], key=first.tree.cpu_ns.__getitem__
         )
-        row, (calls, calls_ns) = first.tree.rows[logger], costliest_calls(found)
+        row = first.tree.rows[logger]
         fix, share = _fix(record, trigger, ns)
         yield Diagnosis(
             "logger",
             f"Logging with {short(row.name, 32)} takes {ns / record.wall_ns:.0%} of the epoch",
-            f"{plural(calls, 'call')} took {duration(calls_ns / calls)} each."
-            if calls
-            else f"It took {duration(ns)} in all.",
+            f"{calls_took(found)}.",
             fix,
             first._replace(at=logger).place,
             gain_of(record, saved_by(metrics, found, share)),

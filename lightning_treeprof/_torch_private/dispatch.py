@@ -27,10 +27,16 @@ _SKIPPED = re.compile(
 )
 _DOES_WORK = re.compile(r"\(.*Tensor.*\) -> .*Tensor|Tensor\([a-z]\d*!")
 _NUMBERS = (int, float, bool, complex)
+_TRACING_MODES = tuple(_find(_C, "_TorchDispatchModeKey.__members__", {}).values())
+_is_fake: Callable[[object], bool] = _find(torch, "_subclasses.fake_tensor.is_fake", lambda _: False)
 
 # On its way into or out of a compiled or disabled function, Dynamo calls the first of these before anything
 # else, and then the second: with its callback if it is to watch frames, and otherwise with None.
 DYNAMO_PAUSE, DYNAMO_SWITCH = "set_eval_frame", "_maybe_set_eval_frame"
+# Operators that take functions, such as `torch.cond` and flex attention, get their keys from this.
+PYTHON_KEYS = (_find(torch, "_ops"), "key_extractor")
+# Every use of TorchScript's tracer calls this just before.
+TRACE_START = (_find(torch, "jit._trace"), "_create_interpreter_name_lookup_fn")
 
 
 class Argument(NamedTuple):
@@ -89,8 +95,8 @@ def _keys() -> _Keys:
 @cache
 def _libraries() -> dict[str, Any]:
     """Never freed: a context such as `inference_mode` can put our key back after we have taken it out."""
-    is_known = _find(dynamo_frames(), DYNAMO_PAUSE) and _find(dynamo_frames(), DYNAMO_SWITCH)
-    if _C._dispatch_has_backend_fallback(_keys().key) or not is_known:
+    needed = ((dynamo_frames(), DYNAMO_PAUSE), (dynamo_frames(), DYNAMO_SWITCH), PYTHON_KEYS, TRACE_START)
+    if _C._dispatch_has_backend_fallback(_keys().key) or not all(_find(*place) for place in needed):
         return {}
     everything = _C._dispatch_library("IMPL", "_", "")
     everything.fallback(_KEY_NAME, torch.library.fallthrough_kernel, False)
@@ -137,6 +143,10 @@ def include(on: bool) -> None:
     _C._dispatch_tls_set_dispatch_key_included(_keys().key, on)
 
 
+def without_ours(keys: Any) -> Any:
+    return keys - _keys().ours
+
+
 def hidden() -> Any:
     """A context in which no operator comes to us."""
     return _C._ExcludeDispatchKeyGuard(_keys().ours)
@@ -150,6 +160,14 @@ def plain_tensors() -> Any:
 def is_transformed(keys: Any) -> bool:
     """Whether autocast or `torch.func` has yet to turn the call into the one that really runs."""
     return bool(keys.raw_repr() & _keys().transforms)
+
+
+def is_pretended(result: object) -> bool:
+    """Whether an operator ran only for its shapes or to be put in a graph, as under `torch.export`."""
+    first = result[0] if isinstance(result, list | tuple) and result else result
+    if isinstance(first, torch.Tensor) and type(first) is not torch.Tensor and _is_fake(first):
+        return True
+    return any(map(_C._get_dispatch_mode, _TRACING_MODES))
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

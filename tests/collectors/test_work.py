@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from jobs import WIDTH, rows
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
@@ -262,6 +263,35 @@ def test_counting_changes_no_bit_and_prints_nothing(function, capfd):
     assert torch.equal(found, gradient(lambda _: contextlib.nullcontext())[0])
     assert whole(prof.report) >= 2 * 2 * 4 * 36
     assert not capfd.readouterr().err
+
+
+def test_an_operator_that_takes_functions_runs_in_the_counted_step():
+    def choose(x, weight):
+        return torch.ops.higher_order.cond(x.sum() > 0, torch.mm, torch.mm, (x, weight.detach()))
+
+    model = Lambda(choose, (6, 6))
+    assert whole(profiled(model, lambda _: model(torch.ones(4, 6)))) == 2 * 4 * 36
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_trace_made_in_the_counted_step_keeps_its_sizes():
+    traced = []
+
+    def step(_):
+        traced.append(torch.jit.trace(lambda x: x / x.size(0), torch.ones(2), check_trace=False))
+
+    profiled(None, step, steps=3)
+    assert [function(torch.ones(4))[0].item() for function in traced] == [0.25] * 3
+
+
+def test_operators_that_are_only_traced_do_not_count():
+    model = nn.Linear(3, 5)
+
+    def step(_):
+        model(torch.ones(4, 3))
+        make_fx(lambda x: (x @ x.t()).t() * 2, tracing_mode="symbolic")(torch.ones(4, 3))
+
+    assert whole(profiled(model, step, steps=3)) == 120
 
 
 def test_an_operators_error_arrives_unchanged_and_leaves_nothing_behind():

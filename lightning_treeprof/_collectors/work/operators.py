@@ -123,7 +123,7 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         call = Call(operator, args, kwargs, result, _thread.operators != before)
         with dispatch.hidden(), dispatch.plain_tensors():
-            for listener in listeners:
+            for listener in () if dispatch.is_pretended(result) else listeners:
                 listener.hear(call)
     except Exception as error:
         log.fail(error)
@@ -159,6 +159,29 @@ def _wrap_switch(switch: Function) -> Function:
     return switch_both
 
 
+def _wrap_keys(find_keys: Function) -> Function:
+    """torch's dispatcher in Python raises on a key that it does not know."""
+
+    @never_compiled
+    def find_torchs_keys(*args: Any, **kwargs: Any) -> Any:
+        return dispatch.without_ours(find_keys(*args, **kwargs))
+
+    return find_torchs_keys
+
+
+def _wrap_trace_start(start: Function) -> Function:
+    """A trip through Python would turn a traced size into a constant."""
+
+    @never_compiled
+    def stop_and_start(*args: Any, **kwargs: Any) -> Any:
+        for listener in _listening_here():
+            listener.was_compiling = True
+        _set_key()
+        return start(*args, **kwargs)
+
+    return stop_and_start
+
+
 def _wrap_replay(replay: Function) -> Function:
     @functools.wraps(replay)
     @never_compiled
@@ -175,5 +198,7 @@ def _patches() -> list[Patch]:
     return [
         Wrapped(dispatch.dynamo_frames(), dispatch.DYNAMO_PAUSE, _wrap_pause),
         Wrapped(dispatch.dynamo_frames(), dispatch.DYNAMO_SWITCH, _wrap_switch),
+        Wrapped(*dispatch.PYTHON_KEYS, _wrap_keys),
+        Wrapped(*dispatch.TRACE_START, _wrap_trace_start),
         Wrapped(torch.cuda.CUDAGraph, "replay", _wrap_replay),
     ]

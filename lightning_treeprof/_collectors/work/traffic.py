@@ -24,7 +24,7 @@ def bytes_in(value: object, on_gpu: bool) -> int:
     if not isinstance(value, torch.Tensor):
         return sum([bytes_in(item, on_gpu) for item in value]) if isinstance(value, list | tuple) else 0
     tensor = dispatch.local_part(value)
-    if tensor.is_cpu == on_gpu or tensor.layout is not torch.strided or tensor.is_nested:
+    if tensor.is_cpu == on_gpu or tensor.is_meta or tensor.layout is not torch.strided or tensor.is_nested:
         return 0
     if tensor.is_contiguous():
         return tensor.nbytes

@@ -3,11 +3,13 @@
 Nothing is put on a model or a Trainer, so copies, pickles and checkpoints hold nothing of the profiler.
 """
 
+import inspect
 import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from types import FunctionType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -45,12 +47,21 @@ class Wrapped(Patch):
         # The same wrapper serves every run: a new one would make Dynamo recompile.
         if current is not self._original:
             self._original, self._wrapper = current, self._wrap(current)
+            _show_signature(self._wrapper)
         setattr(self._owner, self._name, self._wrapper)
 
     def remove(self) -> None:
         if self._wrapper is not None and self._current() is self._wrapper:
             setattr(self._owner, self._name, self._original)
         self._covered = self._current() is not self._original
+
+
+def _show_signature(wrapper: Any) -> None:
+    """`inspect.getfullargspec` does not look behind a wrapper."""
+    original = vars(wrapper).get("__wrapped__") if type(wrapper) is FunctionType else None
+    if type(original) is FunctionType and "__wrapped__" not in vars(original):
+        with suppress(NameError):  # From Python 3.14, this evaluates annotations.
+            vars(wrapper)["__signature__"] = inspect.signature(original)
 
 
 class Listed(Patch):

@@ -285,6 +285,30 @@ def test_batches_random_states_and_the_dataset_are_unchanged(context, workers):
     assert {"fetch/Compose/Noise", "fetch/Compose/Shuffled/double", "fetch/Compose/abs"} <= paths.keys()
 
 
+class ByIdentity(Compose):
+    def __call__(self, x):
+        return x + sum(transform is flip for transform in self.transforms)
+
+
+class ByType(Compose):
+    def __call__(self, x):
+        return x + [type(transform).__name__ for transform in self.transforms].count("function")
+
+
+class BySignature(Compose):
+    def __call__(self, x):
+        found = [*self.transforms, DataLoader.__init__]
+        return x + sum(len(inspect.getfullargspec(transform).args) for transform in found)
+
+
+@pytest.mark.parametrize("kind", [ByIdentity, ByType, BySignature])
+def test_a_compose_that_examines_its_transforms_makes_the_same_batches(kind):
+    batches = loader(Images(2, kind([flip, Slow(0)])), num_workers=1)
+    with tp.profile(every_n_steps=1):
+        seen = [batch.tolist() for batch in batches]
+    assert seen == [batch.tolist() for batch in batches]
+
+
 def test_a_workers_exception_arrives_unchanged_and_the_loader_goes_on():
     def outcomes(profile):
         found = []

@@ -1,10 +1,11 @@
 """Finds the transforms that a dataset may call, without running any of the user's code."""
 
+import dis
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import islice, pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,7 +19,7 @@ MAX_TRANSFORMS = 64
 
 _PLAIN = {str, bytes, int, float, bool, type(None), Tensor}
 _FOREIGN = {*sys.stdlib_module_names, "torch", "numpy", __name__.partition(".")[0]}
-_ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
+_ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 
 
 def dataset_class(dataset: object) -> type:
@@ -112,6 +113,22 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
                     scopes.append(vars(value))
             elif type(value) is not FunctionType or value.__globals__ is function.__globals__:
                 yield value
+
+
+@lru_cache(maxsize=_MAX_OBJECTS)
+def looks_at_identity(cls: type) -> bool:
+    """Whether its methods, or the functions that they name, use `is`, `id` or `type` on anything."""
+    methods = [method for method in _methods(cls) if type(method) is FunctionType]
+    named = [item for method in methods for item in _named_by(method) if type(item) is FunctionType]
+    codes = [function.__code__ for function in methods + named]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if type(constant) is CodeType]
+        for before, this in pairwise(dis.get_instructions(code)):
+            if this.opname == "IS_OP" and before.opname != "LOAD_CONST":
+                return True
+            if before.opname == "LOAD_GLOBAL" and before.argval in ("id", "type"):
+                return True
+    return False
 
 
 @lru_cache(maxsize=_MAX_OBJECTS)

@@ -105,6 +105,8 @@ class Transforms:
                     lists.append(attribute)
             elif callable(value) and search.can_time(type(value)):
                 members.append(value)
+        if lists and search.looks_at_identity(type(transform)):  # It could tell a stand-in from its function.
+            lists = []
         self._name(members)
         known = _Known(transform, self._label_of(transform), lists)
         if len(self._known) < _MAX_KNOWN:

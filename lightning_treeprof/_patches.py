@@ -123,6 +123,14 @@ def release(holder: ExitStack) -> None:
         _release(patch, holder)
 
 
+def release_all_unless(is_needed: Callable[[], object]) -> None:
+    """The same, for holders that last only a step or a batch."""
+    with _lock:
+        for patch in () if is_needed() else held()[::-1]:
+            patch.remove()
+            del _holders[patch]
+
+
 def held() -> list[Patch]:
     return list(_holders)
 

@@ -17,7 +17,7 @@ from .._events.totals import Totals
 from .._faults import Faults
 from .._options import Options
 from .._output.publisher import Publisher
-from .._patches import Patch, hold, release
+from .._patches import Patch, hold, release, release_all_unless
 from .._record.model import Record
 from . import overhead, shutdown
 from .inspections import Inspections
@@ -385,10 +385,12 @@ class Run:
         try:
             with self._undo, self.log.faults.guard("ending the profile"):
                 self._write_the_rest(complete=complete)
+            release_all_unless(lambda: active.logs)
         except BaseException:  # A signal's, which may have landed in the midst of undoing.
             self._undo.close()
             active.remove(self.log)
             release(self._undo)
+            release_all_unless(lambda: active.logs)
             raise
         return self.publisher.last
 

@@ -18,11 +18,14 @@ from pathlib import Path
 
 import jobs
 import pytest
+import torch
 from jobs import Job, Net, load, loader, rows, train_step
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from processes import alone, changed_since, our_warnings, patchable
 
 import lightning_treeprof as tp
+from lightning_treeprof import _patches
+from lightning_treeprof._collectors.work.operators import Listener
 
 PACKAGE = str(Path(tp.__file__).parent)
 
@@ -135,6 +138,22 @@ def interrupted_loop(ambush, folder, error):
     assert "backward/Net/head" in paths, "profiling did not go on"
     assert load(folder)[-1] == last
     return arrived
+
+
+@pytest.mark.parametrize("function", [Listener.end, _patches._release])
+def test_a_signal_as_the_counted_step_ends_leaves_nothing_behind(function):
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for call in itertools.count(1):
+        model, ambush = Net(1), Ambush((function.__code__, call), signal.SIGINT)
+        with suppress(KeyboardInterrupt), tp.profile(model) as prof:
+            prof.step()
+            sys.setprofile(ambush)
+            prof.step()
+            sys.setprofile(None)
+        assert (_patches.held(), torch._C._dispatch_tls_local_include_set().raw_repr()) == ([], keys)
+        if not ambush.sent:
+            break
+    assert call > 1
 
 
 def interrupted_fit(ambush, folder, error):

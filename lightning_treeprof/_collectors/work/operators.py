@@ -74,7 +74,7 @@ class Listener(Observer):
         _operator.cache_clear()  # A custom operator can be defined anew.
         prepare()
         _thread.watched_since = None
-        hold(self._undo, Listed(_listeners, self), *_patches())
+        hold(self._undo, _Listening(_listeners, self), *_patches())
         _set_key()
         return None
 
@@ -84,6 +84,11 @@ class Listener(Observer):
 
     def end(self) -> None:
         self._undo.close()
+
+
+class _Listening(Listed):
+    def remove(self) -> None:
+        super().remove()
         _set_key()
 
 

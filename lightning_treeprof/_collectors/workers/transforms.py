@@ -52,9 +52,13 @@ class Transforms:
         self._known: dict[int, _Known] = {}
         self._classes: set[type] = set()
         self._innermost: object = None
+        # Those of the calls that are open. A signal's exception can keep one from being left.
+        self._stand_ins: dict[Patch, None] = {}
 
     def remove(self) -> None:
         self._undo.close()
+        while self._stand_ins:
+            self._stand_ins.popitem()[0].remove()
         self._classes.clear()
 
     def install(self, caller: object) -> None:
@@ -137,6 +141,7 @@ class Transforms:
             caller, self._innermost = log.top, transform
             log.open(known.label)
             for patch in stand_ins:
+                self._stand_ins[patch] = None
                 patch.apply()
         except Exception as error:
             log.fail(error)
@@ -149,6 +154,7 @@ class Transforms:
         try:
             for patch in stand_ins:
                 patch.remove()
+                self._stand_ins.pop(patch, None)
             self._log.move(caller)
         except Exception as error:
             self._log.fail(error)

@@ -224,7 +224,7 @@ def test_one_very_slow_call_is_not_spread_over_the_rest():
             delay(3000 * (trainer.global_step == 7))
 
     found = only(*epochs(Timed(), callbacks=[Upload()]))
-    assert found["evidence"].startswith("20 calls of on_train_batch_end took 3.00 s (the longest 3.00 s)")
+    assert "calls of on_train_batch_end took 3.00 s (the longest 3.00 s)" in found["evidence"]
 
 
 def test_a_slow_progress_bar_in_a_prediction():

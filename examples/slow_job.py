@@ -73,7 +73,7 @@ class WeightMonitor(L.Callback):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     loader = DataLoader(Images(), batch_size=16, num_workers=1 if FIXED else 0, persistent_workers=FIXED)
-    checkpoints = ModelCheckpoint(every_n_train_steps=50 if FIXED else 2)
+    checkpoints = ModelCheckpoint(every_n_train_steps=20 if FIXED else 2)
     trainer = L.Trainer(
         max_epochs=2, accelerator="cpu", callbacks=[WeightMonitor(), checkpoints], enable_progress_bar=False
     )

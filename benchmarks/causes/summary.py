@@ -1,6 +1,8 @@
 """Results against the targets: the planted cause comes first, and its gain is predicted."""
 
 from collections.abc import Iterator
+from itertools import pairwise
+from statistics import median
 from typing import Any
 
 # What these gain depends on the kernels that take their place, so a range is promised and not a figure.
@@ -62,6 +64,9 @@ def summary_lines(results: dict[str, dict[str, Any]]) -> Iterator[str]:
             missed = [name for name, is_met in outcomes if not is_met]
             names = f" (not {', '.join(dict.fromkeys(missed))})" if missed else ""
             yield f"{title}: {len(outcomes) - len(missed)} of {len(outcomes)}{names}"
+    pairs = [pair for result in slow.values() for pair in pairwise(result["seconds"])]
+    if apart := [100 * abs(first / second - 1) for first, second in pairs]:
+        yield f"Noise: two runs of a job differ by {median(apart):.1f}% (median), and up to {max(apart):.0f}%"
 
 
 def traceml_lines(results: dict[str, dict[str, Any]]) -> Iterator[str]:

@@ -7,6 +7,8 @@ from .._analysis.views import Item, Times, fold, summed
 from .._record.model import View, file_and_line
 
 _DEEPEST_INDENT = 12
+# A root's child with this share is never dropped to save lines.
+_MAIN_PART = 0.1
 _SORT_KEYS: dict[str, Callable[[Item], float]] = {
     "total": lambda item: -item.times.total,
     "self": lambda item: -(item.times.own or 0),
@@ -39,6 +41,7 @@ def outline(
     elif sort_by == "memory":
         sort_by = "total"
     least = view.min_pct * whole / 100
+    main_part = max(least, _MAIN_PART * whole)
     sort_key = _SORT_KEYS.get(sort_by, lambda item: 0.0)
     pending = list(roots) if compact and view.min_pct else []
     for item in pending:
@@ -47,12 +50,13 @@ def outline(
 
     def shown_below(item: Item) -> list[Item]:
         ordered = sorted(item.children, key=sort_key)
-        shown = [child for child in ordered if size(child) >= least]
-        small = [child for child in ordered if size(child) < least]
+        limit = min(least, main_part) if len(roots) == 1 and item is roots[0] else least
+        shown = [child for child in ordered if size(child) >= limit]
+        small = [child for child in ordered if size(child) < limit]
         # The names of rows under the limit are shown only if together they pass it.
         if shown and compact and small and sum(map(size, small)) >= least:
             shown.append(summed(small, is_rest=True))
-        if shown and show_self and item.cpu.own and item.cpu.own >= least:
+        if shown and show_self and item.cpu.own and item.cpu.own >= limit:
             shown.append(Item("[self]", None, Times(item.cpu.own, item.cpu.own)))
         return shown
 

@@ -331,6 +331,7 @@ class Loader(Struct, frozen=True, omit_defaults=True):
     batch_size: Int | None = None
     source: str | None = None  # the user's line that made it, or else the one that iterates it
     stop_ns: Int = 0  # what the caller spent finding that a pass had ended, in which its workers stop
+    late_start_ns: Int = 0  # the part of `wait_ns` that was for new workers' first batches
     in_thread: bool = False  # Whether the caller is another thread than the one that trains.
     transforms: Many[Row] = ()  # of one batch, if it is slow and has no workers; perhaps of an earlier epoch
 

@@ -216,6 +216,16 @@ def test_a_loader_that_is_made_again_has_new_workers():
     assert one["source"] == "train.py:7"
 
 
+def test_waiting_for_the_last_worker_to_start_is_no_slow_loading():
+    record = built(2, 1, 4, start_ms=1000)
+    steps, *others = record.trees
+    root, wait, hook = steps.rows
+    steps = replace(steps, rows=(root, replace(wait, self_ns=wait.self_ns + 4000 * MS), hook))
+    late = replace(record.loaders[0], wait_ns=4100 * MS, late_start_ns=4000 * MS)
+    (one,) = tp.Report(replace(record, trees=(steps, *others), loaders=(late,))).diagnoses
+    assert (one["cause"], one["gain_pct"]) == ("worker_startup", pytest.approx(100 * 5 / 7.1, abs=0.1))
+
+
 def test_a_single_pass_cannot_keep_its_workers():
     assert found(built(2, 1, 2, start_ms=5000, stage="test"), "worker_startup")["fix"] == "Try num_workers=0."
     assert found(built(2, 20, 8, start_ms=5000, stage="test"), "worker_startup") is None

@@ -186,7 +186,14 @@ def ranks_classes(fixes: Fixes) -> Job:
 def scores_text(fixes: Fixes) -> Job:
     task = tasks.text()
     metric = None if "metric_compute" in fixes else edit_distance()
-    return Job(Classifier(task.net, metric), task.loader(50), task.loader(40))
+    return Job(Classifier(task.net, metric), task.loader(50), task.loader(70))
+
+
+def saves_and_scores(fixes: Fixes) -> Job:
+    task = tasks.text(96, 1)
+    module = _with_frozen_table(task, 80)
+    module.metric = None if "metric_compute" in fixes else edit_distance()
+    return Job(module, task.loader(60), task.loader(70), _saving(fixes, every_n_train_steps=6))
 
 
 def loader_and_logger(fixes: Fixes) -> Job:
@@ -205,8 +212,8 @@ def startup_metric_and_logger(fixes: Fixes) -> Job:
     task = tasks.text()
     options = suggested(fixes, "worker_startup", {"num_workers": 2}, {"persistent_workers": True})
     module = Classifier(task.net, None if "metric_compute" in fixes else edit_distance())
-    train = Batches(task.batch, 50, connect_s=1.2).loader(**options)
-    return Job(module, train, task.loader(30), _logging(fixes, Tracker(0.012), 2))
+    train = Batches(task.batch, 50, connect_s=1.5).loader(**options)
+    return Job(module, train, task.loader(70), _logging(fixes, Tracker(0.012), 2))
 
 
 _IMAGES, _TEXT, _TABULAR = partial(tasks.images, 16), partial(tasks.text), partial(tasks.tabular)
@@ -230,6 +237,7 @@ CASES = [
     Case("callback-gpu-hides-part", ("callback",), callback_hidden_by_gpu, on_gpu=True),
     Case("metric-auroc", ("metric_compute",), ranks_classes),
     Case("metric-edit-distance", ("metric_compute",), scores_text),
+    Case("mixed-saves-metric", ("checkpoint_saving", "metric_compute"), saves_and_scores),
     Case("mixed-loader-logger", ("data_loading", "logger"), loader_and_logger, cores=3),
     Case(
         "mixed-validation-callback-saves",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..._record.model import Loader, Record, Tree
 from ..metrics import Metrics
 from .gains import saved_ns
-from .startup import batches_of
+from .startup import batches_of, steady_wait_ns
 
 MOST_WORKERS = 32
 # What taking a ready batch from a worker costs the training thread: as a rule, and at most.
@@ -61,7 +61,7 @@ class Pipeline(NamedTuple):
 def pipeline_of(metrics: Metrics, steps: Tree, loader: Loader) -> Pipeline:
     """For a loader that gave more batches than the first of each pass."""
     record, settings = metrics.record, metrics.record.settings
-    wait_ns = loader.wait_ns / (loader.batches - loader.passes)
+    wait_ns = steady_wait_ns(loader)
     per_step = max(1, round(loader.batches / all_steps(record, steps)))
     host_ns = max(0.0, steps.total_ns - _all_waits_ns(record, steps)) / steps.steps / per_step
     exposed = min(wait_ns, exposed_ns(metrics, steps, wait_ns * per_step) / per_step)

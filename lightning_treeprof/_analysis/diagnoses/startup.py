@@ -19,8 +19,8 @@ def start_up_row(record: Record) -> tuple[Tree, int] | None:
 
 
 def startup_ns(record: Record, loader: Loader) -> float:
-    """From `iter()` to each pass's first batch, and stopping its workers."""
-    ns = loader.start_ns + loader.stop_ns
+    """From `iter()` to each new worker's first batch, and stopping its workers."""
+    ns = loader.start_ns + loader.late_start_ns + loader.stop_ns
     if (found := start_up_row(record)) is None:
         return ns
     if not loader.workers:  # Its first batch is part of a step.
@@ -30,6 +30,13 @@ def startup_ns(record: Record, loader: Loader) -> float:
     unowned_ns = max(0, found[0].cpu_ns[found[1]] - sum(other.start_ns for other in started))
     stops = sum(_stops(other) for other in started)
     return ns + (unowned_ns * _stops(loader) / stops if stops > 0 else 0)
+
+
+def steady_wait_ns(loader: Loader) -> float:
+    """The mean wait for a batch once its workers have started."""
+    later = loader.batches - loader.passes
+    starting = min(later - 1, loader.starts * (loader.workers - 1)) if loader.late_start_ns else 0
+    return max(0, loader.wait_ns - loader.late_start_ns) / max(1, later - max(0, starting))
 
 
 def _stops(loader: Loader) -> int:

@@ -41,6 +41,7 @@ class Usage:
     start_ns: int = 0
     wait_ns: int = 0
     stop_ns: int = 0
+    late_start_ns: int = 0
     # Of the batches whose CPU time was taken.
     cpu_ns: int = 0
     making_ns: int = 0
@@ -62,6 +63,8 @@ class LoaderState:
         self.awaits_first_batch = False
         self.notes: set[str] = set()
         self._in_thread = False
+        # New workers, after the first, that have yet to give a batch.
+        self._late_starters = 0
         self._cores = usable_cores()
         self._log = context.log
 
@@ -74,6 +77,7 @@ class LoaderState:
     def pass_begun(self, ns: int, *, has_new_iterator: bool) -> None:
         self.usage.passes += 1
         self.usage.starts += has_new_iterator and self.workers > 0
+        self._late_starters = max(0, self.workers - 1) * has_new_iterator
         self.usage.start_ns += ns
         self.awaits_first_batch = True
 
@@ -87,6 +91,9 @@ class LoaderState:
             self._in_thread = get_ident() != self._log.thread
         else:
             usage.wait_ns += ns
+            if self._late_starters:
+                self._late_starters -= 1
+                usage.late_start_ns += ns
             if not self.workers and not self._in_thread:
                 self.in_process.batch_taken(ns)
 
@@ -139,6 +146,7 @@ class LoaderState:
             start_ns=usage.start_ns,
             wait_ns=usage.wait_ns,
             stop_ns=usage.stop_ns,
+            late_start_ns=usage.late_start_ns,
             in_thread=self._in_thread,
             transforms=self.in_process.rows,
             cpu_share=round(usage.cpu_ns / usage.making_ns, 2) if usage.making_ns else None,

@@ -20,7 +20,7 @@ from ..pipeline import (
     exposed_ns,
     pipeline_of,
 )
-from ..startup import batches_of, startup_ns
+from ..startup import batches_of, startup_ns, steady_wait_ns
 from ..wording import Culprit, culprit_in, duration, short, users
 
 # What starting and stopping a worker costs.
@@ -45,7 +45,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
 
 def _is_waited_for(loader: Loader) -> bool:
     later = loader.batches - loader.passes
-    return later >= _LEAST_BATCHES and loader.wait_ns >= max(LEAST_NS, _LEAST_WAIT_NS * later)
+    return later >= _LEAST_BATCHES and steady_wait_ns(loader) >= max(LEAST_NS / later, _LEAST_WAIT_NS)
 
 
 def _of_loader(record: Record, steps: Tree, pipeline: Pipeline) -> Iterator[Diagnosis]:

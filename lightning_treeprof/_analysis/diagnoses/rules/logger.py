@@ -92,6 +92,12 @@ def _hyperparameters(record: Record) -> Iterator[Diagnosis]:
                 f"It took {duration(chore.ns)}, once, as the run started.",
                 "Leave out the large ones with save_hyperparameters(ignore=[...]).",
                 chore.place,
-                gain_of(record, chore.ns),
+                gain_of(record, chore.ns + _collecting_ns(chore)),
                 explains=SYMPTOMS,
             )
+
+
+def _collecting_ns(chore: Chore) -> float:
+    """Writing many small values brings on garbage collections, which have a row of their own."""
+    ns = sum(row.self_ns for row in chore.tree.rows if row.kind == "gc")
+    return ns * chore.ns / (chore.tree.total_ns - ns)

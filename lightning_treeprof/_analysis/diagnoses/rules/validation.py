@@ -59,7 +59,8 @@ def _passes(record: Record) -> int:
 
 def _around_ns(record: Record, val: Tree) -> float:
     """What each pass costs outside its steps: its loaders' start, hooks, metrics and checkpoints."""
-    ns = sum(startup_ns(record, loader) for loader in record.loaders if loader.phase == "val")
+    loaders = [loader for loader in record.loaders if loader.phase == "val"]
+    ns = sum(startup_ns(record, loader) - loader.late_start_ns for loader in loaders)
     if (probed := record.find("probed", "steps")) is not None:
         ns += val.step_ms * 1e6 * sum(row.calls for row in probed.rows if row.name == "validation_step")
     if (between := record.find("between", "steps")) is None:

@@ -78,7 +78,7 @@ def _single_pass(record: Record, place: Place) -> Iterator[Diagnosis]:
     for loader in record.loaders:
         if loader.starts > 0 and (batches := batches_of(record, loader)) and record.complete:
             start_ns, making_ns = startup_ns(record, loader), loader.batches * batches.step_ms * 1e6
-            if (ns := start_ns + loader.wait_ns - making_ns) >= LEAST_ONE_OFF_NS:
+            if (ns := start_ns + loader.wait_ns - loader.late_start_ns - making_ns) >= LEAST_ONE_OFF_NS:
                 yield Diagnosis(
                     "worker_startup",
                     "Dataloader workers take longer to start than they save",

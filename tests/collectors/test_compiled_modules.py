@@ -235,6 +235,20 @@ def test_another_back_end_has_a_note(inductor):
     assert any(note.startswith("layers.1 ran no Inductor graph") for note in report.notes)
 
 
+def test_a_model_that_falls_back_to_eager_says_so(inductor):
+    class Breaks(nn.ModuleList):
+        def forward(self, x):
+            for layer in self:
+                torch._dynamo.graph_break()
+                x = layer(x)
+            return x
+
+    model = Breaks([nn.Linear(WIDTH, WIDTH)])
+    report = train(model, torch.compile(model))
+    assert "Breaks/0" in modules(report)
+    assert any(note.startswith("Breaks ran no Inductor graph; its modules ran") for note in report.notes)
+
+
 def test_checkpointed_work_is_recomputation(planted):
     model = Model()
     model.checkpoints = True

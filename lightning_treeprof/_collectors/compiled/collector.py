@@ -13,7 +13,11 @@ from ..base import Collector, Context, Draft
 from .calls import GraphCalls
 from .graphs import Graphs
 
-_OTHER_BACKEND = "code compiled as a whole by another back end shows no modules."
+# By whether any module inside it has a row.
+_ENDINGS = {
+    False: ", so it is timed as a whole.",
+    True: "; its modules ran eagerly, as after a graph break in a loop.",
+}
 
 
 class CompiledCollector(Collector):
@@ -40,18 +44,21 @@ class CompiledCollector(Collector):
 
     def _other_backends(self, draft: Draft) -> Iterator[str]:
         reached = self._graphs.reached
-        names = {
-            node.label.name: None
-            for tree in draft.sampled
-            for node in tree.nodes
-            if node.label.compiled and not node.role and node.parent and not node.parent.label.compiled
-            if node not in reached
-        }
-        if names:
-            more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-            yield f"{next(iter(names))}{more} ran no Inductor graph; {_OTHER_BACKEND}"
-        elif draft.sampled and self.context.log.pauses.compilations and not reached:
-            yield f"No Inductor graph ran; {_OTHER_BACKEND}"
+        nodes = [
+            node for tree in draft.sampled for node in tree.nodes if node.label.compiled and not node.role
+        ]
+        callers = {node.parent for node in nodes}
+        missed = [
+            node for node in nodes if node.parent and not node.parent.label.compiled and node not in reached
+        ]
+        for shows_modules, ending in _ENDINGS.items():
+            if names := list(
+                {node.label.name: None for node in missed if (node in callers) == shows_modules}
+            ):
+                more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+                yield f"{names[0]}{more} ran no Inductor graph{ending}"
+        if not (missed or reached) and draft.sampled and self.context.log.pauses.compilations:
+            yield "No Inductor graph ran. Code that another back end compiled shows no modules."
 
     def new_epoch(self) -> None:
         self._notes.clear()

@@ -40,7 +40,11 @@ def test_slow_job(run, monkeypatch):
 
 
 def test_plain_loop(run):
-    assert rows(run("plain_loop.py")[0])["loss"]["calls"] == 48
+    report = run("plain_loop.py")[0]
+    assert (
+        sum(row["calls"] for row in report.rows() if (row["tree"], row["path"][-1]) == ("steps", "loss"))
+        == 50
+    )
 
 
 def test_nsight_capture(run, trace):

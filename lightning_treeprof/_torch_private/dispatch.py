@@ -147,6 +147,10 @@ def without_ours(keys: Any) -> Any:
     return keys - _keys().ours
 
 
+def is_included() -> bool:
+    return bool(_C._dispatch_tls_is_dispatch_key_included(_keys().key))
+
+
 def hidden() -> Any:
     """A context in which no operator comes to us."""
     return _C._ExcludeDispatchKeyGuard(_keys().ours)

@@ -83,7 +83,7 @@ def test_aggregates_match_the_steps(clock, no_inspections, times):
         assert root[f"p{percent}_ms"] == pytest.approx(exact, rel=0.003)
 
 
-def test_rows_past_the_cap_join_an_overflow_row(clock, monkeypatch):
+def test_rows_past_the_cap_join_an_overflow_row(clock, no_inspections, monkeypatch):
     monkeypatch.setattr(call_tree, "MAX_NAMED_ROWS", 10)
     with tp.profile(warmup_steps=0) as prof:
         for step in range(50):

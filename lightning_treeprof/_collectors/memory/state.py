@@ -68,7 +68,14 @@ class State:
     def search_for_optimizers(self) -> None:
         """A compiled optimizer does not announce its steps, nor one that has yet to step. This is slow."""
         if self._found is None and not self._context.optimizers():
-            self._found = [weakref.ref(o) for o in gc.get_objects() if issubclass(type(o), Optimizer)]
+            ours = _owned(catalogs[self._context.log].modules(), [])
+            self._found = [
+                weakref.ref(found)
+                for found in gc.get_objects()
+                if issubclass(type(found), Optimizer)
+                if not ours
+                or any(id(p) in ours for group in getattr(found, "param_groups", ()) for p in group["params"])
+            ]
 
     def optimizer_entries(self) -> int:
         """It changes when an optimizer makes its state, at the first step that is not skipped."""

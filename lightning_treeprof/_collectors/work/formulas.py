@@ -46,6 +46,12 @@ def _convolution_backward(call: Call) -> int:
     return _convolution(inputs, weight, outputs, call.args[7]) * int(sum(call.args[10][:2]))
 
 
+def _attention(query: Any, key: Any, value: Any, passes: tuple[int, int]) -> int:
+    """`passes` counts the products as wide as a query, and those as wide as a value."""
+    scores = math.prod(query.shape[:-1]) * key.shape[-2]
+    return int(2 * scores * (passes[0] * query.shape[-1] + passes[1] * value.shape[-1]))
+
+
 def _recurrent(inputs: Any, weights: Any) -> int:
     return int(2 * math.prod(inputs.shape[:-1]) * sum(weight.numel() for weight in weights))
 
@@ -61,16 +67,18 @@ def _by_torch(packet: object, call: Call) -> int:
     return int(flop_counter.flop_registry[packet](*call.args, **call.kwargs, out_val=call.result))
 
 
-_CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_ATTENTION = [
+    f"_scaled_dot_product_{kind}"
+    for kind in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+]
 _FORMULAS: dict[str, Callable[[Call], int]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "_int_mm"), _product(0)),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), _product(1)),
     "convolution": lambda call: _convolution(call.args[0], call.args[1], call.result, call.args[6]),
     "convolution_backward": _convolution_backward,
-    _CPU_ATTENTION: partial(_by_torch, torch.ops.aten._scaled_dot_product_flash_attention),
-    f"{_CPU_ATTENTION}_backward": partial(
-        _by_torch, torch.ops.aten._scaled_dot_product_flash_attention_backward
-    ),
+    **dict.fromkeys(_ATTENTION, lambda call: _attention(*call.args[:3], passes=(1, 1))),
+    # The scores are computed again, and each product of the forward has two gradients.
+    **{f"{name}_backward": lambda call: _attention(*call.args[1:4], passes=(3, 2)) for name in _ATTENTION},
     "_cudnn_rnn": _cudnn_recurrent,
     "_cudnn_rnn_backward": lambda call: _cudnn_recurrent(call) * (1 + call.args[-1][3]),
     "mkldnn_rnn_layer": lambda call: _recurrent(call.args[0], call.args[1:3]),

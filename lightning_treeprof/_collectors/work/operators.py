@@ -71,8 +71,9 @@ class Listener(Observer):
             return "this torch does not show its operators"
         if dispatch.is_inside_compiled_function():
             return "steps begin inside a compiled function"
-        _operator.cache_clear()  # A custom operator can be defined anew.
-        prepare()
+        if not _listeners:
+            _operator.cache_clear()  # A custom operator can be defined anew.
+            prepare()
         _thread.watched_since = None
         hold(self._undo, _Listening(_listeners, self), *_patches())
         _set_key()
@@ -80,7 +81,8 @@ class Listener(Observer):
 
     def move(self, frame: Frame) -> None:
         """Leaving `inference_mode` restores the keys from before it, which may lack ours."""
-        _set_key()
+        if not dispatch.is_included():
+            _set_key()
 
     def end(self) -> None:
         self._undo.close()

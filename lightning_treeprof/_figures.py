@@ -23,3 +23,8 @@ def quantity(value: float | None, unit: str = "B") -> str:
 
 def plural(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def spoken(name: str) -> str:
+    """A Sequential model's children have only numbers for names, which a sentence cannot hold alone."""
+    return f"module {name}" if name == "*" or name.isdigit() else name

@@ -113,7 +113,7 @@ def test_a_leak_is_seen_and_traced_to_its_row():
     report = loop(Model(leak=True).cuda(), 60)
     assert report.memory_growth["allocated_bytes_per_step"] == pytest.approx(4 * 64 * 1024, rel=0.05)
     assert report.memory_growth["retained_by"] == "head"
-    assert "GPU memory grows by" in str(report)
+    assert "GPU memory grows" in str(report)
     healthy = loop(Model().cuda(), 60, accumulate=3)
     assert healthy.memory_growth["allocated_bytes_per_step"] == 0
     assert "GPU memory grows" not in str(healthy)

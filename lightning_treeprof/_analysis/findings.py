@@ -167,7 +167,8 @@ def _evidence(record: Record, finding: Finding) -> Iterator[str]:
         yield f"up from {number(was)} ms" if was else "new this epoch"
     if finding.stands_out and finding.sibling_ratio:
         yield f"{finding.sibling_ratio:.0f}x its siblings"
-    if row.kind == "data" and record.workers is not None:
+    settings = {loader.workers for loader in record.loaders if loader.phase == record.phase}
+    if row.kind == "data" and record.workers is not None and len(settings) <= 1:
         yield f"num_workers={record.workers}"
     if row.kind == "comm":
         yield "waits for other ranks"

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from .._figures import spoken
 from .._record.model import Key
 from .costs import CUDA, Cost
 from .findings import Finding, paced_ms
@@ -70,7 +71,7 @@ def _group(key: Key, costs: list[Cost], repeats: Mapping[str, Repeat]) -> Group:
         return Group(name, keys, 1)
     layers = {repeats[cost.key[1]].layer for cost in costs}
     repeat = repeats[keys[0][1]]
-    name = repeat.pattern if len(layers) > 1 else repeat.layer
+    name = spoken(repeat.pattern if len(layers) > 1 else repeat.layer)
     name = f"{key[3]} in {name}" if key[3:] else name + " [self]" * repeat.is_self
     return Group(name, keys, len(layers), repeat.class_name)
 

@@ -10,6 +10,8 @@ NOTHING_TO_FIX = "Nothing to fix stands out."
 
 # A range wider than this is shown in place of its figure.
 _SHARP_POINTS = 15
+# Advice is given once. Past this rank, a diagnosis that would repeat some is only named.
+_EXPLAINED = 4
 
 
 def diagnosis_title(one: Diagnosis, max_width: int = 10 * WIDTH) -> str:
@@ -38,8 +40,14 @@ def diagnosis_lines(diagnoses: list[Diagnosis]) -> list[Line]:
     # The gains stand at the right edge, clear of the sentences.
     heading, *titles = table([name.ljust(width + 2), "saves"], body)
     lines = [heading]
-    for title, one in zip(titles, diagnoses, strict=True):
-        together = wrapped(f"  {one.evidence} {one.fix}")
-        apart = [*wrapped(f"  {one.evidence}"), *wrapped(f"  {one.fix}")]
-        lines += [title, *(apart if len(apart) == len(together) else together)]
+    said: set[str] = set()
+    for rank, (title, one) in enumerate(zip(titles, diagnoses, strict=True)):
+        lines.append(title)
+        if one.fix not in said:
+            together = wrapped(f"  {one.evidence} {one.fix}")
+            apart = [*wrapped(f"  {one.evidence}"), *wrapped(f"  {one.fix}")]
+            lines += apart if len(apart) == len(together) else together
+        elif rank < _EXPLAINED:
+            lines += wrapped(f"  {one.evidence}")
+        said.add(one.fix)
     return lines

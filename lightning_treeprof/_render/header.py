@@ -34,7 +34,8 @@ def header_lines(analysis: Analysis) -> list[Line]:
     wall = f"{number(record.wall_ns / 1e9)} s = {parts}"
     first, *more = _packed([f"treeprof  {name}", wall, *overhead])
     rest = [*(line.text for line in more), *_step_facts(analysis), *_gpu_facts(analysis)]
-    return [Line(first.text, "bold"), *_packed(rest), *memory_alarms(record)]
+    is_diagnosed = any(one.cause == "memory_growth" for one in analysis.diagnoses)
+    return [Line(first.text, "bold"), *_packed(rest), *memory_alarms(record, is_diagnosed=is_diagnosed)]
 
 
 def _packed(facts: Iterable[str]) -> list[Line]:

@@ -3,17 +3,18 @@
 from rich.cells import cell_len
 
 from .._analysis.memory import ALLOCATED, growth_of, leaking_row
-from .._figures import ABSENT, quantity
+from .._figures import ABSENT, quantity, spoken
 from .._record.model import Memory, OutOfMemory, Record, file_and_line
 from .lines import WIDTH, Line, printable, shorten, wrapped
 
 _HOLDERS, _HOLDERS_SHOWN = "  most in ", 3
 
 
-def memory_alarms(record: Record) -> list[Line]:
-    """That it ran out, or grows."""
+def memory_alarms(record: Record, *, is_diagnosed: bool) -> list[Line]:
+    """That it ran out; or that it grows, unless a diagnosis says so."""
     failure = record.out_of_memory
-    return [*(failure_lines(failure, record.device_bytes) if failure else ()), *_growth_lines(record)]
+    lines = failure_lines(failure, record.device_bytes) if failure else []
+    return lines if is_diagnosed else lines + _growth_lines(record)
 
 
 def peak_lines(record: Record) -> list[Line]:
@@ -55,7 +56,7 @@ def _growth_lines(record: Record) -> list[Line]:
             is_tensors = name == ALLOCATED or record.device_bytes is None
             if is_tensors and (row := leaking_row(record)):
                 text += "; tensors stay from "
-                text += shorten(printable(row.name), WIDTH - len(text) - 1)
+                text += shorten(printable(spoken(row.name)), WIDTH - len(text) - 1)
             return [Line(f"{text}.", "yellow")]
     return []
 

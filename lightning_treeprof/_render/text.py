@@ -81,8 +81,9 @@ def _summary(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Lin
         yield spread_lines(spread)
     if steps := analysis.steps:
         # With little room, the step's parts come before the functions in them.
-        is_brief = sizes is _SIZES[-1]
-        yield tables.steps_table(analysis, without_functions(steps) if is_brief else steps, view, sizes.steps)
+        parts = without_functions(steps)
+        is_brief = sizes is _SIZES[-1] and parts.rows[0].self_ns < parts.total_ns / 2
+        yield tables.steps_table(analysis, parts if is_brief else steps, view, sizes.steps)
 
 
 def _elsewhere(analysis: Analysis, view: View, sizes: _Sizes) -> Iterator[list[Line]]:

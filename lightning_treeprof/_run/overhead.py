@@ -53,7 +53,7 @@ def why_over_budget(options: Options, forced: int) -> str:
     elif options.every_n_steps:
         reason = f"every_n_steps={options.every_n_steps} fixes the rate"
     elif forced:
-        reason = f"the floor on samples forced {forced}"
+        reason = f"it needs a few sampled steps whatever they cost, here {forced}"
     else:
         reason = "steps or epochs this short cannot pay for their own timing and writing"
     return f"Overhead is above max_overhead ({100 * options.max_overhead:g}%): {reason}."

@@ -5,7 +5,7 @@ from jobs import FiveFaults, Job, delay, fit, five_faults, loader
 
 
 def test_five_planted_faults_come_before_the_trees(clock):
-    report = five_faults()[-1]
+    _, earlier, report = five_faults()
     assert [(f["name"], round(f["ms"], 6), f["evidence"]) for f in report.findings] == [
         ("data wait", 13, ["num_workers=0"]),
         ("blocks.6 forward", 10, ["up from 0.20 ms", "50x its siblings"]),
@@ -18,7 +18,7 @@ def test_five_planted_faults_come_before_the_trees(clock):
     assert all(name in opening for name in ("data wait", "blocks.6", "blocks.2", "blocks.4", "Uploader"))
     assert "(Block, jobs.py:" in opening
     assert "step 43.6 ms (p95 43.6; epoch 1: 33.8)     46 samples/s" in opening
-    assert "─ 0, 1, 3, 5, 7 " in text, "similar siblings fold, and outliers do not"
+    assert "─ 0, 1, 3, 5-7 " in str(earlier), "similar siblings fold, and outliers do not"
 
 
 def test_a_block_that_slows_down_is_named_even_in_short_epochs(clock, monkeypatch):
@@ -81,4 +81,4 @@ def test_a_short_epoch_shows_the_latest_tree_with_its_epoch(clock, monkeypatch):
 
 def test_the_report_says_when_a_floor_beats_the_budget():
     (report,) = fit(options={"max_overhead": 1e-9})
-    assert any("the floor on samples forced 3" in note for note in report.notes)
+    assert any("whatever they cost, here 3" in note for note in report.notes)

@@ -154,6 +154,15 @@ def test_diagnoses_lead_every_output(clock, capsys):
         assert json.load(file)[0]["diagnoses"] == json.loads(json.dumps(prof.report.diagnoses))
 
 
+def test_advice_is_given_once(clock):
+    slow = {2 * index: 40 for index in range(3)}
+    (report,) = fit(Job(blocks=12, forward=dict.fromkeys(range(12), 0.2) | slow), loader(20))
+    assert len(report.diagnoses) == 3
+    assert all(
+        str(report).count(one["title"]) == str(report).count(one["fix"]) == 1 for one in report.diagnoses
+    )
+
+
 def test_a_healthy_job_is_told_so_and_no_row_is_ranked_as_a_fault(clock):
     (report,) = fit(Transformer(), loader(4))
     _, verdict, where, *_ = str(report).split("\n\n")

@@ -204,7 +204,7 @@ def test_growth_is_told_from_jumps(monkeypatch, size_at, per_step):
     report = loop(model, 40)
     assert report.memory_growth["resident_bytes_per_step"] == per_step
     assert report.memory_growth["allocated_bytes"] is None
-    assert ("The process grows by 2 MB a step" in str(report)) == bool(per_step)
+    assert ("by 2 MB a step" in str(report)) == bool(per_step)
 
 
 def test_a_long_run_keeps_few_readings_and_short_epochs_share_theirs(clock, monkeypatch):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...._figures import quantity
+from ...._figures import quantity, spoken
 from ...memory import ALLOCATED, RESIDENT, growth_of, leaking_row
 from ...metrics import Metrics
 from ..diagnosis import Diagnosis, Place
@@ -31,7 +31,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     title = "GPU memory grows" if on_gpu else "Memory grows"
     yield Diagnosis(
         "memory_growth",
-        f"{title}: tensors stay from {row.name[-32:]}" if row else f"{title} from step to step",
+        f"{title}: tensors stay from {spoken(row.name)[-32:]}" if row else f"{title} from step to step",
         f"{evidence}.",
         "Detach what you keep across steps, or keep only a sum of it.",
         Place.of(tree, tree.paths.index(row.path) if row and row.path in tree.paths else 0),

@@ -15,6 +15,8 @@ _LEAST_SHARE, _LEAST_US, _ROW_SHARE = 0.2, 1000, 0.6
 # It is a shift if this much of the growth came between two neighbouring steps of the trend.
 _SHIFT_SHARE = 0.7
 _RUN = 3
+# Warming up leaves at least this share of a row's first times.
+_WARMED = 0.7
 _CONTROL_SHARE = 0.25
 
 
@@ -59,9 +61,12 @@ def growth_of(record: Record) -> Growth | None:
     was, now = _ends(lengths)
     # A host that starts ahead of the GPU is fast only until the launch queue is full.
     was = max(was, 1e3 * (metrics.gpu_ms or 0))
-    if not _has_risen(lengths) or now - was < max(_LEAST_US, _LEAST_SHARE * was):
+    least_us = max(_LEAST_US, _LEAST_SHARE * was)
+    if now - was < least_us / 2:
         return None
-    growth = Growth(was / 1e3, now / 1e3, steps[0], steps[-1], _shift(steps, lengths))
+    whole = Growth(was / 1e3, now / 1e3, steps[0], steps[-1], _shift(steps, lengths))
+    # A run's first steps are often slow in all rows, which can hide that one of them grows.
+    growth = whole if _has_risen(lengths) and now - was >= least_us else None
     series = {path: [step.rows_us[n] for step in steps] for n, path in enumerate(trend.paths)}
     ends = {path: _ends(times) for path, times in series.items() if path in tree.paths}
     if not ends:
@@ -70,21 +75,22 @@ def growth_of(record: Record) -> Growth | None:
     row_was, row_now = ends[path]
     # The row would have kept pace with the rest of the step anyway.
     rest_was, rest_now = _ends([step.us - us for step, us in zip(steps, series[path], strict=True)])
-    pace = max(1.0, rest_now / rest_was) if rest_was > 0 else 1.0
-    if not _has_risen(series[path]) or row_now - pace * row_was < _ROW_SHARE * (now - was):
+    change = rest_now / rest_was if rest_was > 0 else 1.0
+    pace = max(1.0, change)
+    if not _has_risen(series[path]) or row_now - pace * row_was < max(least_us, _ROW_SHARE * (now - was)):
         return growth
     shift = _shift(steps, series[path])
     start = row_was if shift else min(row_was, statistics.median(series[path][:_RUN]))
     # The mean also has the stalls, which are no growth.
     mean_ms = tree.ms(tree.rows[tree.paths.index(path)].self_ns)
     smooth_ms = _mean_without_spikes(record.epoch, steps, series[path]) / 1e3
-    excess_ms = min(mean_ms, 1.1 * smooth_ms) - pace * start / 1e3
+    excess_ms = min(mean_ms, 1.1 * smooth_ms) - max(_WARMED, change) * start / 1e3
     # Waiting for a core falls mostly on the longest row, and may all have come late. Only a rest that is long
     # enough to have had its share can show that it did not.
     has_control = rest_was >= _CONTROL_SHARE * was and row_now >= 2 * pace * row_was
     if record.contention * tree.step_ms > excess_ms * (3 if has_control else 0.6):
         return growth
-    return growth._replace(
+    return whole._replace(
         shift=shift, path=path, row_was_ms=row_was / 1e3, row_now_ms=row_now / 1e3, excess_ms=excess_ms
     )
 

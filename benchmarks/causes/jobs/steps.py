@@ -259,6 +259,7 @@ class _Batches:
 
 
 wide_convnet, deep_gpt = partial(convnet, 32, 4, 32), partial(gpt, 32, 6, 2, 32)
+wide_gpt = partial(gpt, 128, 2, 4, 48)
 narrow_mlp, large_mlp = partial(mlp, 256, 256), partial(mlp, 1024, 256)
 gpu_gpt, gpu_convnet = partial(gpt, 768, 4, 16, 256), partial(convnet, 64, 64, 64, 8)
 
@@ -281,11 +282,17 @@ CASES = [
     case("growth-shift-convnet", convnet, 70, growing_step=each_step(verify_after_warmup)),
     case("cores-neighbour-convnet", convnet, cpu_contention=crowded(1, 1, 1)),
     case("cores-neighbours-gpt", gpt, 25, cpu_contention=crowded(1, 1, 2)),
-    case("cores-threads-gpt", gpt, 12, cores=2, cpu_contention=crowded(2, 16, 0)),
+    case("cores-threads-gpt", gpt, 30, cores=2, cpu_contention=crowded(2, 16, 0)),
     case("cores-threads-mlp", large_mlp, 12, cores=2, cpu_contention=crowded(2, 4, 0)),
     case("cores-threads-convnet", convnet, 20, cpu_contention=crowded(1, 8, 0)),
-    case("cores-shared-mlp", mlp, 12, cores=2, cpu_contention=crowded(2, 2, 1)),
-    case("cores-shared-convnet", wide_convnet, 10, cores=4, cpu_contention=crowded(4, 4, 1)),
+    case("cores-shared-mlp", mlp, 8, cores=4, cpu_contention=crowded(4, 4, 2)),
+    case("cores-shared-convnet", wide_convnet, 8, cores=3, cpu_contention=crowded(3, 3, 2)),
+    case("python-prompts-gpt", wide_gpt, 40, python_code=each_step(clean_prompts)),
+    case("module-sort-mlp", narrow_mlp, 80, slow_module=sorting_stage),
+    case("anomaly-wide-gpt", wide_gpt, 20, anomaly_mode=anomaly),
+    case("stall-compare-gpt", wide_gpt, 49, periodic_stall=each_step(compare_samples)),
+    case("growth-history-convnet", wide_convnet, 30, 5, growing_step=each_step(dump_history)),
+    case("cores-threads-wide-gpt", wide_gpt, 15, cpu_contention=crowded(1, 4, 0)),
     case(
         "mixed-stall-python-mlp", mlp, 60,
         python_code=each_step(clean_prompts), periodic_stall=each_step(compress_weights),

@@ -15,6 +15,8 @@ _OPERATOR_MS = 0.015
 # A call with more operators than this, and no backward to match, is a loop over samples or elements.
 _LOOP_OPERATORS = 200
 _BACKWARD_SHARE = 0.3
+# Other work on its core leaves the caches cold. That costs this share of the work, or at most of the rest.
+_COLD_SHARE, _MOST_COLD_SHARE = 0.1, 0.12
 
 
 class Work(NamedTuple):
@@ -59,8 +61,9 @@ class Computing:
         tree, row, operators = self.tree, self.tree.rows[index], self.work[index].operators
         # Computing takes about as long in the other pass, also where an extension hides its operators.
         other_ms = tree.ms(self._passes[row.module, not self._is_backward(index)])
-        if other_ms < _BACKWARD_SHARE * tree.ms(row.self_ns):
-            operators = min(operators, _LOOP_OPERATORS * max(1.0, row.calls / tree.steps))
+        is_loop = operators > _LOOP_OPERATORS * max(1.0, row.calls / tree.steps)
+        if is_loop and other_ms < _BACKWARD_SHARE * tree.ms(row.self_ns):
+            operators = 0
         own_ms = self._slowness * (self._kernels_ms(index) + self._operator_ms * operators)
         return max(own_ms, other_ms if row.module is not None else 0.0) + self._wait_ms(index)
 
@@ -75,6 +78,14 @@ class Computing:
         """A wait is at most as long as all of the step's GPU work."""
         tree = self.tree
         return tree.ms(tree.cuda_ns[0] or 0) if tree.column("syncs")[index] else 0.0
+
+
+def with_cold_caches(metrics: Metrics, saved_ns: float) -> float:
+    """What removing some work from each step saves, where the CPU does the computing too."""
+    if metrics.record.device or metrics.steps is None:
+        return saved_ns
+    rest_ns = max(0.0, metrics.steps.total_ns - saved_ns)
+    return saved_ns + min(_COLD_SHARE * saved_ns, _MOST_COLD_SHARE * rest_ns)
 
 
 def computing_of(metrics: Metrics) -> Computing | None:

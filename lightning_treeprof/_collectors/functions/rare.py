@@ -98,6 +98,8 @@ class RareFunctions:
             old = self._slow.get(key := (step.phase, node), _Slow())
             new = old._replace(number=old.number + 1, self_ns=old.self_ns + timing.self_ns)
             excess_ns = new.excess_ns(stats, node) - old.excess_ns(stats, node)
+            if stats.steps == 1:  # An epoch's first step has only earlier epochs to be held against.
+                excess_ns = timing.self_ns - round(self._sampler.usual_ns.get(step.phase, timing.self_ns))
             if excess_ns < max(LEAST_NS, 0.1 * (step.end_ns - step.start_ns)):
                 continue
             is_whole = was_watched and node in stacks and stacks[node].total() >= _MOST * excess_ns

@@ -15,7 +15,7 @@ _CHECK_MS, _GPU_CHECK_MS, _CHECK_BYTE_MS = 0.04, 0.08, 3.5e-7
 # Keeping and freeing the stacks adds this share to their time.
 _KEEPING_SHARE = 0.1
 # The host's time for an operator, and what it takes longer when it waits for its kernels.
-_LAUNCH_MS, _BLOCKING_MS = 0.025, 0.012
+_LAUNCH_MS, _BLOCKING_MS = 0.05, 0.03
 # Of a step whose operators were not counted.
 _USUAL_BLOCKING_SHARE = 0.25
 # Both stop the host at every kernel, which makes any of these seem to be the trouble.
@@ -41,7 +41,9 @@ def _anomaly_mode(metrics: Metrics, steps: Tree, debugging: Debugging) -> Diagno
     checks_ms = min(checks_ms / max(0.1, 1 - record.contention), 0.7 * parts.get("backward", 0))
     rest_ms = max(0.0, steps.step_ms - stacks_ms - parts.get("backward", 0))
     keeping_ms = min(_KEEPING_SHARE * stacks_ms, 0.6 * rest_ms)
-    saved_ms = min(stacks_ms + keeping_ms + checks_ms, steps.step_ms - (metrics.gpu_ms or 0))
+    # The checks are also in the GPU's time.
+    gpu_ms = max(0.6 * (metrics.gpu_ms or 0), (metrics.gpu_ms or 0) - nodes * _GPU_CHECK_MS)
+    saved_ms = min(stacks_ms + keeping_ms + checks_ms, steps.step_ms - gpu_ms)
     return Diagnosis(
         "anomaly_mode",
         "Autograd's anomaly detection is on",

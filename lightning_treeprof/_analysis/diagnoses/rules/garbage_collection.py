@@ -7,14 +7,16 @@ from ...._record.model import STEP_PHASES, CallSite, Record, Tree
 from ...metrics import Metrics
 from ...stalls import stalls_of
 from ..diagnosis import Diagnosis, Place
-from ..gains import gain_of, saved_ns
+from ..gains import gain_of, gain_within, saved_ns
 from ..wording import duration, users
 
 _LEAST_NS = 100e6
 # Any job has a full collection now and then. So those that nobody asked for must come to this many of one.
 _LEAST_UNFORCED = 3.0
-# Freed blocks have to be allocated again, which takes about this share of the time that freeing them took.
-_ALLOCATING_SHARE = 1.0
+# The GPU stands idle while blocks are freed and allocated again. The call's own time does not tell that from
+# its wait for the GPU, and the GPU's times have the same stalls in them. So it is taken to be this share of
+# a step, if the call is that long.
+_IDLE_SHARE = 0.11
 
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
@@ -42,7 +44,9 @@ def _collections(metrics: Metrics) -> Iterator[Diagnosis]:
     tree, index = max(pauses, key=lambda pause: (pause[0].phase != "probed") * pause[0].cpu_ns[pause[1]])
     ns, site = sum(tree.cpu_ns[index] for tree, index in pauses), sites.get(tree.phase)
     longest_ns = max(tree.rows[index].max_ns or 0 for tree, index in pauses)
-    if ns < max(_LEAST_NS, longest_ns * (_LEAST_UNFORCED if not site else 1.5 * (site.phase != "between"))):
+    # In a later epoch, even one that was asked for is likely to come in the next too.
+    recurs = site is not None and site.epoch == record.epoch and bool(record.earlier)
+    if ns < max(_LEAST_NS, longest_ns * (0 if recurs else 1.5 if site else _LEAST_UNFORCED)):
         return
     saved = sum(_saved_ns(metrics, tree, index, tree.cpu_ns[index]) for tree, index in pauses)
     calls = sum(tree.rows[index].calls for tree, index in pauses)
@@ -65,15 +69,17 @@ def _emptying(metrics: Metrics, site: CallSite) -> Iterator[Diagnosis]:
         return
     index = max(named, key=tree.cpu_ns.__getitem__)
     calls = _calls(record, tree, index, site)
-    if (ns := min(tree.cpu_ns[index], calls * site.ns)) < _LEAST_NS:
+    if (ns := min(tree.cpu_ns[index], calls * site.ns)) < _LEAST_NS / min(4, calls or 1):
         return
+    idle_ns = min(1.1 * ns, _IDLE_SHARE * calls * tree.total_ns / tree.steps)
+    saved = max(idle_ns, _saved_ns(metrics, tree, index, ns))
     yield Diagnosis(
         "garbage_collection",
         "empty_cache() makes the GPU allocate its memory again",
         f"It took {duration(ns / calls)} a call, waiting for the GPU and freeing what is needed next.",
         "Remove the call: the cache is reused without it.",
         Place.of(tree, index),
-        gain_of(record, _saved_ns(metrics, tree, index, (1 + _ALLOCATING_SHARE) * ns)),
+        gain_within(record, saved, saved / 2, 2 * saved),
         users(site.source),
         ("gpu_sync", "callback"),
     )

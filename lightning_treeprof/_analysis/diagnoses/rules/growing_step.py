@@ -7,6 +7,7 @@ from ...._record.model import Tree
 from ...costs import CPU, row_name
 from ...growth import Growth, growth_of
 from ...metrics import Metrics
+from ..computing import with_cold_caches
 from ..diagnosis import Diagnosis, Place
 from ..function_rows import functions_in
 from ..gains import gain_of, saved_ns
@@ -31,6 +32,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     tree, at = _what_grew(metrics, steps, index, growth)
     row = tree.rows[at]
     name = row.name if row.kind == "function" else row_name(tree, at)
+    saved = saved_ns(metrics, record.phase, {growth.path: growth.excess_ms})
     yield Diagnosis(
         "growing_step",
         f"Steps {'became' if growth.shift else 'keep getting'} slower, in {short(name, 38)}",
@@ -38,8 +40,8 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         f"{short(row_name(steps, index), 40)} from {number(growth.row_was_ms)} to "
         f"{number(growth.row_now_ms)}.",
         "Look for what changes there." if growth.shift else "Look for a list, cache or graph that grows.",
-        Place.of(tree, at),
-        gain_of(record, saved_ns(metrics, record.phase, {growth.path: growth.excess_ms})),
+        Place.of(steps, index) if steps.rows[index].kind in ("callback", "logger") else Place.of(tree, at),
+        gain_of(record, with_cold_caches(metrics, saved)),
         users(row.source) or users(steps.rows[index].source),
         ("python_code", "slow_module", "callback", "logger") if row.kind not in _BROAD_KINDS else (),
     )
@@ -48,10 +50,10 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
 def _what_grew(metrics: Metrics, steps: Tree, index: int, growth: Growth) -> tuple[Tree, int]:
     """A function or module that now takes more than its whole row once did; or else the row."""
     path, least_ms = steps.paths[index], max(growth.row_was_ms, growth.excess_ms / 2)
-    found = [n for n in functions_in(steps, path) if steps.ms(steps.cpu_ns[n]) > growth.excess_ms / 2]
-    # One that is no larger than the growth accounts for it, and one that is larger may just be costly.
-    for n in reversed(found):
-        if (ms := steps.ms(steps.cpu_ns[n])) > least_ms or ms < 1.3 * growth.excess_ms:
+    # A function's time may be from before most of the growth. One that is larger may just be costly.
+    for n in reversed(functions_in(steps, path)):
+        ms = steps.ms(steps.cpu_ns[n])
+        if ms > max(growth.row_was_ms, growth.excess_ms / 4) or 0.5 < ms / growth.excess_ms < 1.3:
             return steps, n
     for cost in metrics.costs(CPU).values():
         is_inside = cost.row.module and cost.tree.paths[cost.index][: len(path)] == path

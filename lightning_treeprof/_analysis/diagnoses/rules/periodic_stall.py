@@ -23,15 +23,19 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         slow, tree = stall.slow, stall.tree
         if tree.rows[stall.at].kind in _OTHERS_KINDS or (slow.function or "").endswith("empty_cache"):
             continue
-        place, where = place_of(tree, stall.at, slow.source), short(slow.function or slow.row, 40)
+        place, row = place_of(tree, stall.at, slow.source), slow.row if stall.at else None
         yield Diagnosis(
             "periodic_stall",
-            short(f"{str(period).capitalize()} stalls in {where}", 70),
+            short(f"{str(period).capitalize()} stalls{_inside(slow.function or row)}", 70),
             f"{stall.steps:,} of {plural(tree.steps, f'{slow.phase} step')} each took "
-            f"{duration(stall.each_ns)} more than usual in {short(slow.row, 40)}.",
+            f"{duration(stall.each_ns)} more than usual{_inside(row)}.",
             "Do that work less often, or in the background.",
             place,
             gain_of(record, saved_ns(metrics, slow.phase, {place.path: tree.ms(stall.excess_ns)})),
             users(slow.source) or users(tree.rows[stall.at].source),
             ("python_code",) if place.path != tree.paths[stall.at] else (),
         )
+
+
+def _inside(name: str | None) -> str:
+    return f" in {short(name, 40)}" if name else ""

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...._figures import number
+from ...._figures import number, plural
 from ...._record.model import SELF, SLOW_OPERATOR, STEP_PHASES, Path, Record, Row, Tree
 from ...costs import CPU, Cost, row_name
 from ...growth import growth_of
 from ...metrics import Metrics
 from ...stalls import stalls_of
-from ..computing import computing_of, own_code
+from ..computing import computing_of, own_code, with_cold_caches
 from ..diagnosis import Diagnosis, Place
 from ..function_rows import functions_in
 from ..gains import gain_of, saved_ns
@@ -24,6 +24,8 @@ _OVER_COMPUTING = 3.0
 # A function stands for the one that calls it if it has this much of its time.
 _MOST = 0.7
 _RECURRING = 3
+_WAITS = re.compile(r"time\.sleep|\w+\.(wait|acquire|result)")
+_FIX = "Make it faster, cache its result, or run it less often."
 _KINDS = ("root", "hook", "region", "module")
 # Calls that compute, that wait for the GPU, or that have a cause of their own.
 _NOT_PYTHON = re.compile(
@@ -59,23 +61,29 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
             continue
         if ns < (_LEAST_NS if phase in STEP_PHASES else _LEAST_SINGLE_NS):
             continue
-        is_function = row.kind == "function"
         name = f"{row.class_name}.forward" if row.kind == "module" else row.name
-        where = row_name(first.tree, first.tree.paths.index(first.owner)).removesuffix(" [self]")
-        if len(path := first.tree.paths[first.at]) > len(first.owner) + 1:
-            where = f"{short(path[len(first.owner)], 30)}, under {where}"
-        where = f" in {short(where, 60)}" + (f" and {len(group) - 1} more" if len(group) > 1 else "")
+        took = f"It takes {number(ms)} ms a step" if phase in STEP_PHASES else f"It took {duration(1e6 * ms)}"
+        waits = _WAITS.fullmatch(row.name)
         yield Diagnosis(
             "python_code",
-            f"Much of the time goes to {'' if is_function else 'Python in '}{short(name, 35)}",
-            (f"It takes {number(ms)} ms a step" if phase in STEP_PHASES else f"It took {duration(1e6 * ms)}")
-            + (where if is_function or len(group) > 1 else ", outside the modules that it calls")
-            + ", far more than its operators need.",
-            "Vectorize it, cache its result, or run it less often.",
+            f"Much of the time goes to {'' if row.kind == 'function' else 'Python in '}{short(name, 35)}",
+            f"{took}{_where(first, len(group) - 1)}{'' if waits else ', little of it in tensor arithmetic'}.",
+            "Remove the wait, or wait in another thread." if waits else _FIX,
             Place.of(first.tree, first.at),
-            gain_of(record, _saved_ns(metrics, group)),
+            gain_of(record, with_cold_caches(metrics, _saved_ns(metrics, group))),
             source,
         )
+
+
+def _where(piece: _Piece, others: int) -> str:
+    tree, path = piece.tree, piece.tree.paths[piece.at]
+    if path == piece.owner and not others:
+        return " outside the modules that it calls"
+    names = [short(path[len(piece.owner)], 30)] if len(path) > len(piece.owner) + 1 else []
+    if len(piece.owner) > 1:
+        names.append(short(row_name(tree, tree.paths.index(piece.owner)), 40))
+    where = f" in {', under '.join(names)}" if names else ""
+    return where + (f" and in {plural(others, 'more row')}" if others else "")
 
 
 def _in_main_phase(metrics: Metrics) -> Iterator[_Piece]:
@@ -100,7 +108,7 @@ def _in_main_phase(metrics: Metrics) -> Iterator[_Piece]:
         rest_ms, computing_ms = max(0.0, cost.ms - sum(outermost.values())), computing.ms(places[path])
         for n, ms in outermost.items():
             is_waste = _is_python(tree.rows[n]) and ms >= _OVER_COMPUTING * (computing_ms - rest_ms)
-            if is_waste and not _recurs(metrics, tree, n):
+            if is_waste and not _recurs(metrics, tree, n) and not _has_grown(metrics.record, path, ms):
                 yield _Piece(tree, at := _innermost(tree, n), functions[at], path)
         rest_ms -= cost.ms - cost.sure_ms + _uneven_ms(metrics, path)
         if own_code(row) and rest_ms >= _OVER_COMPUTING * computing_ms and rest_ms > 0:
@@ -111,10 +119,9 @@ def _borne_out_ms(metrics: Metrics, cost: Cost, tree: Tree, index: int) -> float
     """A function's time may be that of one disturbed step. Samples of its row, or slow steps, must agree."""
     ms = tree.ms(tree.cpu_ns[index]) * (cost.weight if tree.tree == "sampled" else 1.0)
     sources = {tree.rows[n].source for n in (index, *functions_in(tree, tree.paths[index]))}
-    stalls = (
-        stall for stall in stalls_of(metrics.record) if stall.tree is tree and stall.steps >= _RECURRING
-    )
-    rare_ms = sum(tree.ms(stall.excess_ns) for stall in stalls if stall.slow.source in sources)
+    # A step that is only somewhat slow may have had a larger batch, in functions of its modules.
+    stalls = (s for s in stalls_of(metrics.record) if s.tree is tree and s.each_ns > 1e6 * tree.step_ms)
+    rare_ms = sum(tree.ms(s.excess_ns) for s in stalls if s.steps >= _RECURRING and s.slow.source in sources)
     return ms if ms <= 2.5 * cost.ms + rare_ms else cost.ms + rare_ms
 
 
@@ -170,6 +177,12 @@ def _recurs(metrics: Metrics, tree: Tree, index: int) -> bool:
     sources = {tree.rows[n].source for n in (index, *functions_in(tree, tree.paths[index]))}
     stalls = (stall for stall in stalls_of(metrics.record) if stall.period and stall.slow.source in sources)
     return any(stall.tree.ms(stall.excess_ns) > tree.ms(tree.cpu_ns[index]) / 2 for stall in stalls)
+
+
+def _has_grown(record: Record, path: Path, ms: float) -> bool:
+    """Whether a function takes more than its whole row once did."""
+    growth = growth_of(record)
+    return growth is not None and growth.path == path and ms > growth.row_was_ms
 
 
 def _uneven_ms(metrics: Metrics, path: Path) -> float:

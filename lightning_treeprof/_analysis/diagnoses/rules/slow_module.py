@@ -12,7 +12,7 @@ from ...costs import CPU, CUDA, Cost
 from ...functions import costliest_function
 from ...metrics import Metrics
 from ...replay import replay_of
-from ..computing import computing_of, own_code
+from ..computing import computing_of, own_code, with_cold_caches
 from ..diagnosis import Diagnosis, Place
 from ..gains import gain_of, saved_ns
 from ..wording import short, users
@@ -60,7 +60,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
             + f", against {number(slow.usual_ms)} in {plural(slow.siblings, 'sibling')}.",
             "Look for work that only this one does.",
             slow.place,
-            gain_of(metrics.record, _saved_ns(metrics, found)),
+            gain_of(metrics.record, with_cold_caches(metrics, _saved_ns(metrics, found))),
             (function and users(function.source)) or users(row.source),
             ("python_code",),
         )

@@ -110,6 +110,11 @@ def dynamo_frames() -> Any:
     return sys.modules.get("torch._dynamo.eval_frame")
 
 
+def guards_class() -> Any:
+    """Code that was compiled ahead of time makes and checks its guards through this, with no switch."""
+    return _find(sys.modules.get("torch._dynamo.guards"), "GuardManagerWrapper")
+
+
 def is_possible() -> bool:
     try:
         return bool(_libraries())

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from jobs import WIDTH, rows
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
+from torch._dynamo.aot_compile_types import SerializableCallable
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
@@ -282,6 +283,44 @@ def test_a_trace_made_in_the_counted_step_keeps_its_sizes():
 
     profiled(None, step, steps=3)
     assert [function(torch.ones(4))[0].item() for function in traced] == [0.25] * 3
+
+
+class Kept(SerializableCallable):
+    """A back end for compiling ahead of time."""
+
+    def __init__(self, graph, _):
+        self.graph = graph
+
+    def __call__(self, *inputs):
+        return self.graph(*inputs)
+
+    serialize_compile_artifacts = deserialize_compile_artifacts = None
+
+
+def doubled(x):
+    return x * 2
+
+
+@pytest.mark.parametrize("made_at", [0, 1])
+def test_code_compiled_ahead_of_time_passes_its_guards(made_at):
+    made, x = [], torch.ones(2)
+
+    def step(index):
+        if index == made_at:
+            made.append(torch.compile(doubled, fullgraph=True, backend=Kept).aot_compile(((x,), {})))
+        assert all(function(x).tolist() == [2, 2] for function in made)
+
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        profiled(None, step, steps=3)
+
+
+def test_inference_mode_that_outlasts_the_counted_step_restores_no_key():
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    with tp.profile() as prof:
+        prof.step()
+        with torch.inference_mode():
+            prof.step()
+        assert torch._C._dispatch_tls_local_include_set().raw_repr() == keys
 
 
 def test_operators_that_are_only_traced_do_not_count():

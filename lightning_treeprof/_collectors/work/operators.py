@@ -176,9 +176,10 @@ def _wrap_keys(find_keys: Function) -> Function:
     return find_torchs_keys
 
 
-def _wrap_trace_start(start: Function) -> Function:
-    """A trip through Python would turn a traced size into a constant."""
+def _wrap_start(start: Function) -> Function:
+    """A trace would turn sizes into constants on their trip through Python, and guards would keep our key."""
 
+    @functools.wraps(start)
     @never_compiled
     def stop_and_start(*args: Any, **kwargs: Any) -> Any:
         for listener in _listening_here():
@@ -187,6 +188,29 @@ def _wrap_trace_start(start: Function) -> Function:
         return start(*args, **kwargs)
 
     return stop_and_start
+
+
+def _wrap_check(check: Function) -> Function:
+    @never_compiled
+    def check_unseen(*args: Any, **kwargs: Any) -> Any:
+        with dispatch.hidden():
+            return check(*args, **kwargs)
+
+    return check_unseen
+
+
+def _wrap_inference(enter_or_exit: Function) -> Function:
+    """Leaving the mode restores the keys from before it, perhaps after the step has ended."""
+
+    @functools.wraps(enter_or_exit)
+    @never_compiled
+    def without_our_key(*args: Any, **kwargs: Any) -> Any:
+        dispatch.include(False)
+        result = enter_or_exit(*args, **kwargs)
+        _set_key()
+        return result
+
+    return without_our_key
 
 
 def _wrap_replay(replay: Function) -> Function:
@@ -206,6 +230,10 @@ def _patches() -> list[Patch]:
         Wrapped(dispatch.dynamo_frames(), dispatch.DYNAMO_PAUSE, _wrap_pause),
         Wrapped(dispatch.dynamo_frames(), dispatch.DYNAMO_SWITCH, _wrap_switch),
         Wrapped(*dispatch.PYTHON_KEYS, _wrap_keys),
-        Wrapped(*dispatch.TRACE_START, _wrap_trace_start),
+        Wrapped(*dispatch.TRACE_START, _wrap_start),
+        Wrapped(dispatch.guards_class(), "__init__", _wrap_start),
+        Wrapped(dispatch.guards_class(), "check", _wrap_check),
+        Wrapped(torch.inference_mode, "__enter__", _wrap_inference),
+        Wrapped(torch.inference_mode, "__exit__", _wrap_inference),
         Wrapped(torch.cuda.CUDAGraph, "replay", _wrap_replay),
     ]

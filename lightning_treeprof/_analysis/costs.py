@@ -133,7 +133,7 @@ def _add_pieces(
     for (piece, key), raw, ms in zip(pieces.items(), times, fitted(times, usual, slowdown), strict=True):
         if ms and (cost := _add(found, key, sampled, piece, CPU, ms / raw)):
             cost.bias_ms, cost.luck_ms = min(cost.ms, max(0.0, excess - (raw - ms))), luck
-            if sampled.columns:
+            if sampled.gpu_steps:
                 _add_gpu_waits(cost, sampled, piece)
 
 

@@ -20,12 +20,17 @@ class Repeat(NamedTuple):
     is_self: bool  # Its children count elsewhere.
 
 
-@lru_cache(maxsize=2)
 def repeats_of(*trees: Tree) -> dict[str, Repeat]:
     """By module name. Several trees get the same patterns, so that they can be compared."""
     rows = [row for tree in trees for row in tree.rows if row.module]
     classes = {str(row.module): row.class_name for row in rows}
-    called = {row.module for row in rows if row.calls or row.self_ns}
+    return _repeats(tuple(classes.items()), frozenset(row.module for row in rows if row.calls or row.self_ns))
+
+
+# Each epoch has the same modules.
+@lru_cache(maxsize=1)
+def _repeats(modules: tuple[tuple[str, str | None], ...], called: frozenset[str | None]) -> dict[str, Repeat]:
+    classes = dict(modules)
     children = _children(classes)
     numbered = {child for names in children.values() for child in _numbered(names)}
     found: dict[str, Repeat] = {}

@@ -14,6 +14,7 @@ from ..._events.stats import Timings
 from ..._events.step import Mode, Step
 from ..._record.model import GPU_BOUND, STEP_PHASES
 from ..base import Collector, Context, Draft
+from ..debugging import launches_block
 from . import devices
 from .columns import Readings, add_columns
 from .estimates import GpuClock, HostStep
@@ -62,6 +63,9 @@ class GpuCollector(Collector):
                 device = devices.open_device(where[0]) if len(where) == 1 else None
                 self._gpu = GpuClock(device, self.context.log.clock) if device else None
         if self._gpu is None or self.context.options.nvtx:
+            return False
+        if launches_block():
+            self._notes["GPU time is not sampled under CUDA_LAUNCH_BLOCKING; host times include it."] = None
             return False
         if torch_private.profiler_is_running():
             self._notes["GPU time is not sampled while torch's profiler runs."] = None

@@ -85,6 +85,15 @@ def test_a_synchronization_is_traced_to_its_line(read):
     assert linecache.getline(file, int(line)).endswith("# waits\n")
 
 
+def test_a_synchronization_in_a_librarys_module_names_the_librarys_function():
+    model, x = wide(16)
+    # With no momentum, it reads its count of batches.
+    model.append(nn.BatchNorm1d(4096, momentum=None, device="cuda"))
+    found = diagnoses(model, lambda _: (jobs.delay(5), model(x)))["gpu_sync"]
+    assert "in torch.forward()" in found["evidence"]
+    assert found["title"].startswith("16 makes the host wait")
+
+
 @pytest.mark.parametrize(
     ("pinned", "non_blocking", "causes"),
     [(False, True, {"pageable_copy"}), (False, False, {"pageable_copy"}), (True, True, set())],

@@ -59,6 +59,9 @@ class _Stopwatch(L.Callback):
         if 0 < trainer.current_epoch == trainer.max_epochs - self._epochs:
             self._start = _now(module)
 
+    def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        _now(module)  # An epoch's GPU work ends within it.
+
     def on_train_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if trainer.is_global_zero:
             self._path.write_text(str((_now(module) - self._start) / self._epochs))

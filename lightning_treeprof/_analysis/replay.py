@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from .._record.model import Path, Record, Row, Segment, Tree
+from .._record.model import STEP_PHASES, Path, Record, Row, Segment, Tree
 from .functions import without_functions
 
 # What a synchronization costs the host even when the queue is empty.
@@ -69,7 +69,8 @@ def length_ms(pieces: Sequence[Piece]) -> float:
 
 
 class Replay:
-    def __init__(self, steps: Tree, sampled: Tree, most_gpu_ms: float) -> None:
+    def __init__(self, steps: Tree, sampled: Tree, count: int, most_gpu_ms: float) -> None:
+        self.count = count  # of the steps that it stands for, probed ones included
         self.steps, self.sampled = steps, sampled
         self.owners = _owners(steps, sampled)
         self.usual_ms = {path: steps.ms(r.self_ns) for path, r in zip(steps.paths, steps.rows, strict=True)}
@@ -85,7 +86,7 @@ class Replay:
         share = max(0.0, 1 - length_ms([change(piece) for piece in self.pieces]) / (self.step_ms or 1))
         # A host that never waits may leave the steps before the GPU does.
         step_ms = self.steps.step_ms if self.has_syncs else max(self.steps.step_ms, self.gpu_ms)
-        return 1e6 * self.steps.steps * step_ms * share
+        return 1e6 * self.count * step_ms * share
 
     def _held_pieces(self) -> list[Piece]:
         sampled, recomputed = self.sampled, recomputed_rows(self.sampled)
@@ -177,12 +178,16 @@ def replay_of(record: Record, phase: str) -> Replay | None:
     # The GPU may finish the steps' work after them, but not after the epoch. Samples that say otherwise
     # met another process on it.
     later_ns = sum(tree.total_ns for name in _LATER_PHASES if (tree := record.find(name, "steps")))
-    return _replay_of(steps, sampled, steps.ms(steps.total_ns + later_ns))
+    probed = record.find("probed", "steps") if phase == record.phase else None
+    # Probed steps are of every phase.
+    in_phases = sum(tree.steps for name in STEP_PHASES if (tree := record.find(name, "steps"))) or 1
+    count = steps.steps + (round(probed.steps * steps.steps / in_phases) if probed else 0)
+    return _replay_of(steps, sampled, count, (steps.total_ns + later_ns) / 1e6 / count)
 
 
 @lru_cache(maxsize=4)
-def _replay_of(steps: Tree, sampled: Tree, most_gpu_ms: float) -> Replay:
-    return Replay(without_functions(steps), without_functions(sampled), most_gpu_ms)
+def _replay_of(steps: Tree, sampled: Tree, count: int, most_gpu_ms: float) -> Replay:
+    return Replay(without_functions(steps), without_functions(sampled), count, most_gpu_ms)
 
 
 def recomputed_rows(tree: Tree) -> list[bool]:

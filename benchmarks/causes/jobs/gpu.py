@@ -199,8 +199,9 @@ def case(name: str, build: Callable[[], Model], steps: int, *, on_gpu: bool = Tr
 
 def _cases() -> Iterator[Case]:
     loop, reentrant = partial(unfused, foreach=False), partial(checkpoints, reentrant=True)
+    momentum = partial(unfused, kind=torch.optim.SGD, momentum=0.9)
     vit = partial(from_timm, "vit_base_patch16_224")
-    yield case("sync-loss-resnet", partial(resnet, 50, 128), 30, gpu_sync=reads_loss)
+    yield case("sync-loss-resnet", partial(resnet, 34, 256), 30, gpu_sync=reads_loss)
     yield case("sync-norms-gpt", partial(gpt, 1536, 6, 24, 512), 30, gpu_sync=reads_gradient_norms)
     yield case("sync-norms-vit", partial(vit, 128), 20, gpu_sync=reads_gradient_norms)
     yield case("sync-blocks-resnet", partial(resnet, 50, 128), 30, gpu_sync=checks_blocks)
@@ -225,6 +226,14 @@ def _cases() -> Iterator[Case]:
         float32_matmul=float32,
         recompute=checkpoints,
     )
+    vit_small = partial(from_timm, "vit_small_patch16_224")
+    yield case("sync-norms-resnet", partial(resnet, 50, 160), 20, gpu_sync=reads_gradient_norms)
+    yield case("sync-mask-resnet", partial(resnet, 18, 320), 30, gpu_sync=masks_outputs)
+    yield case("pageable-resnet", partial(resnet, 50, 256), 14, pageable_copy=pageable)
+    yield case("launch-vit", partial(vit_small, 8, depth=4), 80, launch_bound=eager)
+    yield case("unfused-sgd-mlp", partial(mlp, 8192, 8, 512), 60, unfused_optimizer=momentum)
+    yield case("float32-vit", partial(vit, 48), 10, float32_matmul=float32)
+    yield case("recompute-vit", partial(vit, 160), 12, recompute=checkpoints)
     yield case("healthy-gpu-gpt", partial(gpt, 2048, 4, 24, 512), 25)
     yield case("healthy-gpu-resnet", partial(resnet, 50, 160), 25)
     yield case("healthy-gpu-vit", partial(vit, 128), 20)

@@ -12,7 +12,7 @@ from ..._figures import plural
 from ..._record.model import STEP_PHASES, Record, Row, Tree
 from ..metrics import Metrics
 from .diagnosis import Place
-from .gains import saved_ns
+from .gains import backlog_ns, saved_ns
 from .wording import Culprit, culprit_in, duration
 
 Kind = Literal["checkpoint", "logger", "hyperparameters", "callback", "metric", "wait"]
@@ -171,5 +171,7 @@ def saved_by(metrics: Metrics, found: list[Chore], share: float = 1.0) -> float:
         if phase in STEP_PHASES:
             host_ms = {chore.place.path: chore.tree.ms(share * chore.ns) for chore in mine}
             ns = saved_ns(metrics, phase, host_ms)
+        elif phase == "between":
+            ns = max(0.0, ns - share * backlog_ns(metrics))
         saved += ns
     return saved + probed * (saved / whole if whole else 1)

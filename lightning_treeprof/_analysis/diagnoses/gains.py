@@ -53,6 +53,14 @@ def saved_ns(metrics: Metrics, phase: str, host_ms: Mapping[Path, float]) -> flo
     return 1e6 * steps.steps * max(0.0, min(sum(host_ms.values()), spare_ms))
 
 
+def backlog_ns(metrics: Metrics) -> float:
+    """The GPU's work that is left as the steps end. Whatever next reads a result waits for it."""
+    replay = replay_of(metrics.record, metrics.record.phase)
+    if replay is None or replay.has_syncs:
+        return 0.0
+    return 1e6 * replay.count * max(0.0, replay.gpu_ms - replay.steps.step_ms)
+
+
 def _replayed_ns(replay: Replay, host_ms: Mapping[Path, float]) -> float:
     kept: dict[int, float] = {}
     removed: set[int] = set()
@@ -63,7 +71,8 @@ def _replayed_ns(replay: Replay, host_ms: Mapping[Path, float]) -> float:
         # An ordinary row's time includes its waits.
         if ms >= _WHOLE_ROW * sum(replay.usual_ms.get(owner, 0.0) for owner in {p.owner for p in pieces}):
             removed.update(map(id, pieces))
-    return replay.saved_ns(
+    # Callers count probed steps themselves.
+    return (replay.steps.steps / replay.count) * replay.saved_ns(
         lambda p: p._replace(host_ms=p.host_ms * kept.get(id(p), 1.0), syncs=p.syncs * (id(p) not in removed))
     )
 

@@ -29,7 +29,7 @@ _LONGEST_HOLD_NS = 100_000_000
 _LONGEST_DATA_HOLD_NS = 2_000_000  # a loader's wait varies too much to be worth holding through
 _TRUST = 0.9  # the share of an interval's last GPU time that is counted on as lead
 _BLOCKED_NS = 50_000
-_MAX_TICKS = 5_000
+_MAX_TICKS = 25_000
 _LAUNCH_NS = 3_000  # no kernel is launched in less
 
 

@@ -1,12 +1,13 @@
 """The user's line at which the host waited for the GPU."""
 
 import dis
+import inspect
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from ..functions.stacks import OURS, is_users, outwards
+from ..functions.stacks import OURS, TORCH, is_users, outwards
 
 # Reading a tensor in these ways is no call that a profile function hears of.
 _CONVERSIONS = ("float", "int", "bool")
@@ -31,14 +32,30 @@ def running_frame(frame: FrameType, event: str, boundary: str) -> FrameType | No
 def site_of(frame: FrameType | None, since: int, builtin: object) -> Site | None:
     """`frame` has been running since that instruction. It may have waited in a `builtin`."""
     callee = getattr(builtin, "__name__", None)
+    inner: list[FrameType] = []
     for outer in outwards(frame):
-        code = outer.f_code
-        if is_users(code.co_filename):
-            is_call = callee is not None or outer is not frame
-            return Site(code, outer.f_lasti if is_call else since, outer.f_lasti, callee and f"{callee}()")
-        if not (code.co_name.startswith(("_", "<")) or code.co_filename.startswith(OURS)):
-            callee = code.co_name
+        if is_users(outer.f_code.co_filename):
+            callee = _library_call(inner) or callee
+            after = outer.f_lasti if callee or inner else since
+            return Site(outer.f_code, after, outer.f_lasti, callee and f"{callee}()")
+        inner.append(outer)
     return None
+
+
+def _library_call(frames: list[FrameType]) -> str | None:
+    """What the user called; or, if that was a library's module, the function in it that waited."""
+    named = [frame for frame in frames if _is_telling(frame.f_code)]
+    if not any(frame.f_code.co_name == "_call_impl" for frame in frames):
+        return named[-1].f_code.co_name.lstrip("_") if named else None
+    if not (waiter := next((f for f in named if not f.f_code.co_filename.startswith(TORCH)), None)):
+        waiter = (named or frames)[0]
+    return f"{str(waiter.f_globals.get('__name__')).partition('.')[0]}.{waiter.f_code.co_name}"
+
+
+def _is_telling(code: CodeType) -> bool:
+    """A nested function is mostly a decorator's wrapper."""
+    is_plumbing = code.co_name.startswith(("__", "<")) or code.co_name.endswith("_call_impl")
+    return not (is_plumbing or code.co_flags & inspect.CO_NESTED or code.co_filename.startswith(OURS))
 
 
 @lru_cache(maxsize=256)

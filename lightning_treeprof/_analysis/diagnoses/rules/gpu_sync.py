@@ -58,14 +58,15 @@ def _gpu_sync(metrics: Metrics, replay: Replay, syncs: list[Piece]) -> Diagnosis
     site = max(longest[:_MOST_SITES], key=lambda site: _saved_ns(replay, site))
     first, wait_ms = site[0], sum(waits[id(piece)] for piece in site)
     is_users = first.source is not None and first.call not in _RUNS_THE_LOOP
+    inside = f", in {short(str(first.call), 50)}" * _is_librarys(first)
     count = sum(piece.syncs for piece in syncs)
     others = f", at {plural(len(sites), 'place')}" if len(sites) > 1 else ""
     ns = _saved_ns(replay, syncs)
     return Diagnosis(
         "gpu_sync",
         _title(first, is_users),
-        f"The host stops {'once' if count == 1 else plural(count, 'time')} a step{others}, which leaves the "
-        f"GPU idle for {number(replay.steps.ms(ns))} ms.",
+        f"The host stops {'once' if count == 1 else plural(count, 'time')} a step{others}{inside}, "
+        f"which leaves the GPU idle for {number(replay.steps.ms(ns))} ms.",
         _fix(first, is_users),
         Place(metrics.record.phase, "steps", first.owner),
         gain_of(metrics.record, ns),
@@ -74,14 +75,21 @@ def _gpu_sync(metrics: Metrics, replay: Replay, syncs: list[Piece]) -> Diagnosis
     )
 
 
+def _is_librarys(piece: Piece) -> bool:
+    """A call from inside a library's module is named with its package."""
+    return "." in (piece.call or "")
+
+
 def _title(piece: Piece, is_users: bool) -> str:
-    subject = piece.call if is_users and piece.call != "forward()" else None
+    subject = piece.call if is_users and not _is_librarys(piece) else None
     if subject is None:
         subject = piece.row.module or piece.row.name if piece.row.parent >= 0 else "The loop"
     return f"{short(subject, 37)} makes the host wait for the GPU"
 
 
 def _fix(piece: Piece, is_users: bool) -> str:
+    if _is_librarys(piece):
+        return "The call is the library's own: look for an input or a setting that skips it."
     if piece.call in _COPIES:
         return "Pass non_blocking=True, or keep the tensor on the GPU."
     if piece.call in ("Indexing", "nonzero()", "masked_select()", "unique()"):
@@ -106,10 +114,11 @@ def _pageable_copy(metrics: Metrics, replay: Replay, copies: list[Piece]) -> Dia
     pins_itself = loader is None or not loader.workers
 
     def pinned(piece: Piece) -> Piece:
+        is_copy = id(piece) in changed
         # What else a transfer's row holds is the staging and freeing of the pageable batch.
         if piece.row.kind == "transfer" and not pins_itself:
             piece = piece._replace(host_ms=min(piece.host_ms, _LEAST_COPY_MS))
-        if id(piece) not in changed:
+        if not is_copy:
             return piece
         host_ms = piece.host_ms + pins_itself * piece.gpu_ms
         return piece._replace(syncs=0, gpu_ms=_PINNED_SHARE * piece.gpu_ms, host_ms=host_ms)

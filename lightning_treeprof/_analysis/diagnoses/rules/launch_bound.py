@@ -12,16 +12,19 @@ from ..gains import gain_within, steady_replay
 from ..wording import users
 
 # A replayed graph costs the host as much as this many operators, and this many more for each parameter.
-_GRAPH_OPERATORS, _PARAMETER_OPERATORS = 25, 0.7
+_GRAPH_OPERATORS, _PARAMETER_OPERATORS = 45, 0.7
+# Operators differ in cost, so that estimate is averaged with one in milliseconds.
+_GRAPH_MS, _PARAMETER_MS = 1.9, 0.02
 # Of the eager model's host time: what is left with graphs, for want of those counts, and without graphs.
 _WITH_GRAPHS, _WITHOUT_GRAPHS = 0.3, 0.65
 # A factor on that share, and the share of the GPU's time that fusion leaves: likely, at worst and at best.
-_OUTCOMES = ((1.0, 0.75), (1.5, 1.0), (0.55, 0.55))
+_OUTCOMES = ((1.0, 0.75), (1.4, 1.0), (0.6, 0.55))
 # Compiling is not worth its trouble unless launching alone costs this share of the step.
 _LEAST_SHARE = 0.15
 # Host time beyond this for each operator is not launching.
 _MOST_MS_AN_OPERATOR = 0.15
 _MOST_UNSEEN = 0.15
+_ADD_GRAPHS = 'It is compiled already: add mode="reduce-overhead" for CUDA graphs, or try a larger batch.'
 
 
 def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
@@ -45,13 +48,14 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
             lambda p: p._replace(host_ms=host * p.host_ms, gpu_ms=gpu * p.gpu_ms) if id(p) in changed else p
         )
 
-    is_compiled = 2 * sum(p.host_ms for p in pieces if p.row.compiled) > host_ms
+    is_compiled = 3 * sum(p.host_ms for p in pieces if p.row.compiled) > host_ms
     has_fixed_shapes = record.work is None or record.work.holds
     if _lost_share(replay, changed, launching) < _LEAST_SHARE or (is_compiled and not has_fixed_shapes):
         return
     left = _WITH_GRAPHS if has_fixed_shapes else _WITHOUT_GRAPHS
     if has_fixed_shapes and operators > 0 and (tensors := sum(g.tensors for g in record.optimizers)):
-        left = (_GRAPH_OPERATORS + _PARAMETER_OPERATORS * tensors) / operators
+        by_operators = (_GRAPH_OPERATORS + _PARAMETER_OPERATORS * tensors) / operators
+        left = (by_operators + (_GRAPH_MS + _PARAMETER_MS * tensors) / host_ms) / 2
     gains = (saved_ns(min(1.0, left * factor), 1.0 if is_compiled else gpu) for factor, gpu in _OUTCOMES)
     what = f"{operators:,.0f} operators" if operators > 0 else "the model's kernels"
     how = 'torch.compile(model, mode="reduce-overhead")' if has_fixed_shapes else "torch.compile(model)"
@@ -60,7 +64,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
         "launch_bound",
         "The host cannot launch small kernels fast enough",
         f"It takes {number(host_ms)} ms a step to launch {what}, which the GPU runs in {number(gpu_ms)} ms.",
-        f"Try {how}, or a larger batch.",
+        _ADD_GRAPHS if is_compiled else f"Try {how}, or a larger batch.",
         Place.of(replay.steps),
         gain_within(record, *gains),
         users(model.source) if model else None,

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 import lightning_treeprof as tp
 from lightning_treeprof._cli.main import main
 from lightning_treeprof._collectors.functions.sampler import frames_of
+from lightning_treeprof._collectors.functions.stacks import Place
 from lightning_treeprof._collectors.functions.timer import FunctionTimer
 
 
@@ -94,6 +95,12 @@ def test_functions_in_a_hook_a_callback_a_dataset_and_a_module(clock_with_functi
     assert rows(report, functions=True)["training_step/augment"]["source"] == source(augment)
     assert f"augment (test_functions.py:{augment.__code__.co_firstlineno})" in str(report)
     assert options == {} or rows(report, tree="sampled")[""]["steps"] == 28
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a function does not know its class")
+def test_a_loaders_iterator_has_a_name_that_users_know():
+    code = iter(DataLoader([])).__next__.__code__
+    assert [function.name for function in Place().entering(code, None).stack] == ["DataLoader.__next__"]
 
 
 def test_a_batch_too_large_to_follow_is_taken_to_go_on_as_it_began(clock_with_functions):

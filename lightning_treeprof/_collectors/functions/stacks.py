@@ -24,6 +24,8 @@ _OVERHEAD = (
 COLLECT = "gc.collect"
 _IMPORT = "import "
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+# Private classes, under the name that users know.
+_KNOWN_AS = {"_BaseDataLoaderIter.__next__": "DataLoader.__next__"}
 
 
 class Origin(IntEnum):
@@ -168,7 +170,7 @@ def _function_of(code: CodeType) -> Function | None:
     name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
     if origin is Origin.LIBRARY and "." not in name:
         name = _IMPORT + _module_of(file) if name == "<module>" else f"{_module_of(file)}.{name}"
-    return Function(name, file, code.co_firstlineno, origin)
+    return Function(_KNOWN_AS.get(name, name), file, code.co_firstlineno, origin)
 
 
 def _module_of(file: str) -> str:

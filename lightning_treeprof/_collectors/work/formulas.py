@@ -46,7 +46,7 @@ def _convolution_backward(call: Call) -> int:
     return _convolution(inputs, weight, outputs, call.args[7]) * int(sum(call.args[10][:2]))
 
 
-def _attention(query: Any, key: Any, value: Any, passes: tuple[int, int]) -> int:
+def _attention(query: Any, key: Any, value: Any, *, passes: tuple[int, int]) -> int:
     """`passes` counts the products as wide as a query, and those as wide as a value."""
     scores = math.prod(query.shape[:-1]) * key.shape[-2]
     return int(2 * scores * (passes[0] * query.shape[-1] + passes[1] * value.shape[-1]))

@@ -109,7 +109,8 @@ class Transforms:
                     lists.append(attribute)
             elif callable(value) and search.can_time(type(value)):
                 members.append(value)
-        if lists and search.looks_at_identity(type(transform)):  # It could tell a stand-in from its function.
+        cls: type = type(transform)
+        if lists and search.looks_at_identity(cls):  # It could tell a stand-in from its function.
             lists = []
         self._name(members)
         known = _Known(transform, self._label_of(transform), lists)

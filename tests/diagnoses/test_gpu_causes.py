@@ -2,6 +2,7 @@
 
 import linecache
 import re
+from functools import partial
 
 import jobs
 import pytest
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lightning_treeprof as tp
-from lightning_treeprof._analysis.diagnoses.gains import saved_ns
+from lightning_treeprof._analysis.diagnoses.gains import backlog_ns, saved_ns
 from lightning_treeprof._analysis.metrics import Metrics
 from lightning_treeprof._record.model import OptimizerGroup, Segment, Work
 
@@ -105,6 +106,18 @@ def test_a_row_that_mostly_waits_saves_only_the_gap_that_it_makes(gpu):
 
     metrics = Metrics(run(gpu, [Layer(gpu, 1, 30)], 3, report_loss, steps=300)._record)
     assert metrics.steps.ms(saved_ns(metrics, "train", {("step", "report"): 31})) == pytest.approx(6, abs=0.4)
+
+
+def test_work_that_outlasts_the_steps_is_a_backlog(gpu):
+    model = nn.Sequential(Layer(gpu, 1, 10))
+    with tp.profile(model) as prof:
+        for _ in range(2):
+            for _ in range(40):
+                model(None)
+                prof.step()
+            gpu.synchronize()
+            report = prof.epoch()
+    assert backlog_ns(Metrics(report._record)) == pytest.approx(360e6, rel=0.1)
 
 
 def test_small_kernels_are_launch_bound_and_slow_host_code_is_not(gpu):
@@ -224,6 +237,14 @@ def test_recomputation_is_summed_over_layers(clock, reentrant):
     assert one["gain_pct"] == pytest.approx(gain_pct(slow, twin), abs=3)
     assert slow._record.memory.recomputed > 0
     assert twin.diagnoses == []
+
+
+def test_a_checkpointed_method_repeats_its_own_work_too(clock):
+    model = jobs.Job(2, {0: 10, 1: 10}, {0: 20, 1: 20})
+    for block in model.blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=True)
+    (one,) = jobs.fit(model, jobs.loader(6), max_epochs=2)[-1].diagnoses
+    assert (one["cause"], one["gain_pct"]) == ("recompute", pytest.approx(25))
 
 
 def test_recomputation_says_whether_memory_allows_less(clock):

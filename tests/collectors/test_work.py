@@ -211,6 +211,13 @@ def test_an_operator_with_no_formula_is_named_when_its_time_matters(clock):
     assert whole(report) == 21
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*deprecated")
+def test_quantized_modules_are_named_as_left_out():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(512, 512)), {nn.Linear})
+    report = profiled(model, lambda _: model(torch.ones(512, 512)))
+    assert any("no formula: quantized modules" in note for note in report.notes)
+
+
 def test_a_fused_evaluation_layer_counts_under_inference_mode():
     model, x = (
         nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)).eval(),

@@ -1,5 +1,6 @@
 """Turns counts into the columns of a sampled tree."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import fields
 
@@ -11,6 +12,8 @@ from .estimate import Estimate
 _LIMITS = ("limit_ns", "arithmetic_ns")
 # The share of the step that rows with an operator must take, for its lack of a formula to be worth a note.
 _NOTABLE_SHARE = 0.02
+# Their operators take packed weights, and so are never heard of.
+_QUANTIZED = re.compile(r"torch.ao.nn.(\w+.)?quantized.(dynamic.)?modules.(linear|conv|rnn)")
 
 
 def add_columns(tree: SampledTree, parts: dict[bool, Estimate], *, with_limits: bool) -> None:
@@ -40,7 +43,8 @@ def notes_on_formulas(tree: SampledTree, estimate: Estimate) -> Iterator[str]:
     places = _Places(tree)
     times = [ns or 0 for ns in tree.columns.get("self_cuda_ns") or (row.self_ns for row in tree.rows)]
     found = []
-    for name, nodes in estimate.work.without_formula.items():
+    quantized = {node for node in tree.nodes if _QUANTIZED.search(node.label.class_source or "")}
+    for name, nodes in [*estimate.work.without_formula.items(), ("quantized modules", quantized)]:
         share = sum(times[place] for place in set(map(places.of, nodes))) / (sum(times) or 1)
         if share >= _NOTABLE_SHARE:
             found.append((share, name))

@@ -82,7 +82,7 @@ def test_dynamo_counts_and_weights_are_the_same(form, variant):
     torch.testing.assert_close(profiled_weights, weights, rtol=0, atol=0)
     sampled = rows(load(".")[-1], tree="sampled")
     if form is whole:
-        assert "compiled as a whole" in str(load(".")[-1])
+        assert "ran no Inductor graph" in str(load(".")[-1])
     if form in (child, in_place, late):
         assert sampled["training_step/blocks/1"]["compiled"]
         assert sampled["backward/blocks/1"]["calls"] == sampled[""]["steps"]

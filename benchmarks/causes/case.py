@@ -17,6 +17,7 @@ from typing import Any
 
 import lightning as L
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 import lightning_treeprof as tp
 
@@ -97,6 +98,7 @@ def _fit(fixes: Fixes, folder: Path, under_traceml: bool) -> float:
         "enable_progress_bar": False,
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
+        "plugins": [LightningEnvironment()],  # Looking for a cluster starts MPI, where that is installed.
         **job.trainer,
     }
     options["callbacks"] = [*options.get("callbacks", ()), _Stopwatch(folder / "seconds", job.timed_epochs)]

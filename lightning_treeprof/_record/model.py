@@ -283,10 +283,12 @@ class CpuUse(Struct, frozen=True, omit_defaults=True):
     threads: Int  # torch's, within an operator
     quota: Float | None = None  # its cgroup's, in cores
     throttled_ns: Int | None = None  # by that quota, summed over cores
+    longest_wait_ns: Int | None = None  # of any busy thread, where torch computes in several
 
     @property
     def waiting_share(self) -> float:
-        return min(1.0, max(0.0, self.waiting_ns / self.wall_ns)) if self.wall_ns > 0 else 0.0
+        waiting_ns = max(0, self.waiting_ns, self.longest_wait_ns or 0)
+        return min(1.0, waiting_ns / self.wall_ns) if self.wall_ns > 0 else 0.0
 
 
 class Debugging(Struct, frozen=True, omit_defaults=True):
@@ -523,7 +525,7 @@ class Record(Head, frozen=True, dict=True, omit_defaults=True):
 
     @property
     def contention(self) -> float:
-        """The share of the epoch in which the training thread waited for a core; 0 if that is not known."""
+        """The share of the epoch in which training waited for a core; 0 if that is not known."""
         return self.cpu.waiting_share if self.cpu else 0.0
 
     @property

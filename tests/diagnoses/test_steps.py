@@ -341,6 +341,13 @@ def test_a_little_contention_is_a_remark(waiting):
     assert "The machine was busy: training waited for a core for 12% of the epoch." in text(report)
 
 
+def test_another_of_torchs_threads_has_no_core(waiting, clock, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(cpu, "_all_threads_times", lambda: {1: (clock.ns // 2, clock.ns // 2), 2: (0, 0)})
+    (report,) = loop(lambda step: delay(20))
+    assert "for 50% of the epoch" in only(report, "cpu_contention")["evidence"]
+
+
 def test_more_threads_than_cores(waiting, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
     (report,) = loop(lambda step: (delay(10), waiting(10)))

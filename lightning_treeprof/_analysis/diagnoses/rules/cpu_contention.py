@@ -32,7 +32,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
     yield Diagnosis(
         "cpu_contention",
         title,
-        f"The training thread waited for a core for {record.contention:.0%} of the epoch, with "
+        f"Training waited for a core for {record.contention:.0%} of the epoch, with "
         f"{plural(cpu.threads, 'torch thread')} on {plural(cpu.cores, 'core')}.",
         fix,
         Place.of(steps),
@@ -42,7 +42,7 @@ def diagnose(metrics: Metrics) -> Iterator[Diagnosis]:
 
 def _advice(record: Record, cpu: CpuUse) -> tuple[str, str] | None:
     """The title and the fix."""
-    if cpu.quota and cpu.quota > 0 and (cpu.throttled_ns or 0) >= cpu.waiting_ns / 2:
+    if cpu.quota and cpu.quota > 0 and (cpu.throttled_ns or 0) >= cpu.waiting_share * cpu.wall_ns / 2:
         cores = max(1, math.floor(cpu.quota))
         fewer = f"Try torch.set_num_threads({cores}), or raise" if cpu.threads > cores else "Raise"
         return f"The job is throttled by its quota of {cpu.quota:.3g} CPUs", f"{fewer} the quota."

@@ -122,6 +122,8 @@ def _borne_out_ms(metrics: Metrics, cost: Cost, tree: Tree, index: int) -> float
     # A step that is only somewhat slow may have had a larger batch, in functions of its modules.
     stalls = (s for s in stalls_of(metrics.record) if s.tree is tree and s.each_ns > 1e6 * tree.step_ms)
     rare_ms = sum(tree.ms(s.excess_ns) for s in stalls if s.steps >= _RECURRING and s.slow.source in sources)
+    if metrics.record.is_contended or tree.rows[index].name.endswith(".forward"):
+        rare_ms = 0.0
     return ms if ms <= 2.5 * cost.ms + rare_ms else cost.ms + rare_ms
 
 

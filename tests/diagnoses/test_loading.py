@@ -122,6 +122,15 @@ def test_a_datasets_error_arrives_whichever_batch_it_is_in(clock):
         assert Blur.__call__ is call
 
 
+def test_one_of_several_loaders_is_named(clock, cores):
+    class Paired(Job):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch[0], batch_idx)
+
+    (report,) = fit(Paired(1, {0: 20}), [loader(20), DataLoader(Augmented(40), 2)], options={})
+    assert found(report)["title"] == "Steps wait 20.0 ms a batch for the train loader Augmented"
+
+
 def test_a_plain_loop_and_a_test_run(clock, cores):
     model = Net(1, {0: 20})
     with tp.profile(model) as prof:

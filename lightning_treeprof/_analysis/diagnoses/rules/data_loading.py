@@ -67,13 +67,17 @@ def _of_loader(record: Record, steps: Tree, pipeline: Pipeline) -> Iterator[Diag
         culprit, low_ns = None, ns / 2
     elif ns < 0.25 * pipeline.exposed_ns * loader.batches and loader.workers >= int(pipeline.cores):
         fix, ns = _cheaper_batches(pipeline, culprit)
+    title = _title(steps, pipeline.wait_ns)
+    if any(other.phase == loader.phase and other is not loader for other in record.loaders):
+        which = f"the {steps.phase} loader {short(loader.name, 20)}"
+        title = f"Steps wait {duration(pipeline.wait_ns)} a batch for {which}"
     workers = plural(loader.workers, "worker") if loader.workers else "no workers"
     evidence = f"With {workers}, {making}{f', {culprit}' if culprit else ''}"
     if (hidden := 1 - pipeline.exposed_ns / pipeline.wait_ns) > 0.2:
         evidence += f"; the GPU hides {hidden:.0%} of the wait"
     yield Diagnosis(
         "data_loading",
-        _title(steps, pipeline.wait_ns),
+        title,
         f"{evidence}.",
         fix,
         Place.of(steps, row),

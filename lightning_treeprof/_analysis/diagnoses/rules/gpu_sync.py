@@ -15,6 +15,8 @@ _COPIES = ("to()", "cuda()")
 _LEAST_COPY_MS = 0.2
 # Of a copy's time on the GPU, the share that is left once its source is pinned.
 _PINNED_SHARE = 0.25
+# Pinning a batch takes about this multiple of copying it from pageable memory.
+_PINNING_FACTOR = 1.4
 # These say only that a library waited somewhere below the user's line.
 _RUNS_THE_LOOP = ("fit()", "validate()", "test()", "predict()", "train()", "evaluate()")
 _SYMPTOMS = ("callback", "logger", "python_code", "slow_module")
@@ -120,12 +122,14 @@ def _pageable_copy(metrics: Metrics, replay: Replay, copies: list[Piece]) -> Dia
             piece = piece._replace(host_ms=min(piece.host_ms, _LEAST_COPY_MS))
         if not is_copy:
             return piece
-        host_ms = piece.host_ms + pins_itself * piece.gpu_ms
+        host_ms = piece.host_ms + pins_itself * _PINNING_FACTOR * piece.gpu_ms
         return piece._replace(syncs=0, gpu_ms=_PINNED_SHARE * piece.gpu_ms, host_ms=host_ms)
 
-    # One thread pins every batch, and no faster than they are staged now.
+    # One thread pins every batch, so no step is shorter than that takes.
     copy_ms = sum(piece.gpu_ms for piece in copies)
-    pinning_ms = copy_ms + sum(piece.host_ms for piece in replay.pieces if piece.row.kind == "transfer")
+    pinning_ms = _PINNING_FACTOR * copy_ms + sum(
+        piece.host_ms for piece in replay.pieces if piece.row.kind == "transfer"
+    )
     ns = min(replay.saved_ns(pinned), replay.steps.total_ns - 1e6 * replay.steps.steps * pinning_ms)
     first = max(copies, key=lambda piece: piece.gpu_ms)
     is_users = first.call in _COPIES

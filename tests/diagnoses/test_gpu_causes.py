@@ -185,7 +185,7 @@ def test_an_optimizers_implementation_is_recorded_and_is_no_fault_on_the_cpu(clo
 
 def test_a_copy_that_makes_the_host_wait_is_pageable(gpu):
     report = run(gpu, [Layer(gpu, 1, 10)], steps=30)
-    timeline = Segment(0, 100_000, 8_000_000, 1, "to()", "train.py:7"), Segment(0, 1_000_000, 2_000_000)
+    timeline = Segment(0, 100_000, 4_000_000, 1, "to()", "train.py:7"), Segment(0, 1_000_000, 6_000_000)
     one = found(with_sampled(report, timeline=timeline), "pageable_copy")
     assert (one["source"], "non_blocking" in one["fix"]) == ("train.py:7", True)
 

@@ -99,7 +99,8 @@ def test_a_synchronization_in_a_librarys_module_names_the_librarys_function():
     [(False, True, {"pageable_copy"}), (False, False, {"pageable_copy"}), (True, True, set())],
 )
 def test_a_plain_loops_copy_from_pageable_memory(pinned, non_blocking, causes):
-    model, x = wide(16)
+    # Enough work on the GPU to hide the pinning, however slow the host.
+    model, x = wide(48)
     batch = x.cpu().pin_memory() if pinned else x.cpu()
     loader = DataLoader([batch] * 40, batch_size=None, pin_memory=pinned)
     found = diagnoses(model, lambda batch: model(batch.to("cuda", non_blocking=non_blocking)), loader)

@@ -34,7 +34,7 @@ def test_the_parts_add_up_to_the_allocators_peak(accumulate):
     assert memory["optimizer"] == 2 * model.parameter_bytes
     assert held(report, "activation_bytes")["wide"] == pytest.approx(WIDE_BYTES, rel=0.01)
     assert held(report)["table"] == pytest.approx(4 * TABLE_BYTES, rel=0.01)
-    assert "most in workspaces and older tensors" in str(report)
+    assert report._record.memory.holders[0].name == "workspaces and older tensors"
     assert rows(report, tree="sampled")[""]["peak_bytes"] == memory["peak_bytes"]
 
 

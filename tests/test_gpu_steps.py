@@ -25,10 +25,12 @@ def train(extra=lambda: None, width=2048):
 
 def test_empty_cache_is_named_with_its_line():
     def tidy():
+        torch.empty(2**30, device="cuda")
         torch.cuda.empty_cache()
 
-    (found,) = (one for one in train(tidy).diagnoses if one["cause"] == "garbage_collection")
-    assert found["source"] == f"{__file__}:{tidy.__code__.co_firstlineno + 1}"
+    report = train(tidy)
+    sources = [one["source"] for one in report.diagnoses if one["cause"] == "garbage_collection"]
+    assert sources == [f"{__file__}:{tidy.__code__.co_firstlineno + 2}"], str(report)
 
 
 def test_launch_blocking_is_named_and_gives_no_false_gpu_time():

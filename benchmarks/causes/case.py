@@ -18,6 +18,7 @@ from typing import Any
 import lightning as L
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch.utils.data import DataLoader
 
 import lightning_treeprof as tp
 
@@ -104,6 +105,8 @@ def _fit(fixes: Fixes, folder: Path, under_traceml: bool) -> float:
     options["callbacks"] = [*options.get("callbacks", ()), _Stopwatch(folder / "seconds", job.timed_epochs)]
     with ExitStack() as stack:
         if under_traceml:
+            if not isinstance(job.train, DataLoader):  # It gives no diagnosis without one.
+                job.train = DataLoader(list(job.train), batch_size=None)
             options["callbacks"].append(stack.enter_context(traceml.watching(folder, options["devices"])))
         else:
             options["profiler"] = tp.TreeProfiler(folder / "reports")

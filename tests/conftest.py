@@ -85,6 +85,7 @@ def clock_with_functions(monkeypatch):
     monkeypatch.setattr(log, "perf_counter_ns", fake.__call__)
     monkeypatch.setattr(overhead, "cost_of_a_call", lambda: 0)
     monkeypatch.setattr(cpu, "thread_times", lambda thread: None)  # The machine's load is in real time.
+    monkeypatch.setattr("lightning_treeprof._collectors.memory.collector.resident_bytes", lambda: 10**9)
     monkeypatch.setattr(jobs, "wait", fake.wait)
     return fake
 

@@ -1,1 +1,1 @@
-"""Turn a Trainer or a plain loop into the steps and epochs of a recording session."""
+"""Turn a Trainer or a plain loop into the steps and epochs of a run."""

@@ -10,14 +10,13 @@ import torch.fx.traceback
 
 from .. import _torch_private as torch_private
 from .._events.call_tree import Frame
+from .._events.labels import PAUSE_KINDS
 from .._events.log import Observer
 from .._events.stats import Timings
 from .._events.step import Mode, Step
 from .._patches import Entry, Function, Wrapped, hold
 from .._record.model import Debugging
 from .base import Collector, Context, Draft
-
-_PAUSES = ("profiler", "gc", "compile")
 
 
 def launches_block() -> bool:
@@ -45,7 +44,7 @@ class DebuggingCollector(Collector):
     def finish(self, step: Step, timings: Timings, usual_ns: float, cost_ns: float) -> float:
         watch, self._watch = self._watch, None
         if watch and step.counted and step.mode is Mode.HOST:
-            step_ns = sum(t.self_ns for node, t in timings.items() if node.label.kind not in _PAUSES)
+            step_ns = sum(t.self_ns for node, t in timings.items() if node.label.kind not in PAUSE_KINDS)
             cost = round(watch.stacks_ns / (step_ns or 1), 4), watch.checked_nodes
             self._costs = (*self._costs[-4:], cost) if watch.was_on else ()
         return 0.0

@@ -47,6 +47,8 @@ ROOT = Label("step", "root")
 PROFILER = Label("profiler", "profiler")
 GC = Label("garbage collection", "gc")
 COMPILE = Label("compile", "compile")
+# The kinds of row that interrupt a step, and are no part of its usual length.
+PAUSE_KINDS = (PROFILER.kind, GC.kind, COMPILE.kind)
 OVERFLOW = Label("[overflow]", "overflow")
 BACKWARD_PASS = Label("backward", "backward", part="backward", top_level=True, transparent=True)
 RECOMPUTATION = Label("recompute", "recompute")

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..._events.call_tree import Node
+from ..._events.labels import PAUSE_KINDS
 from ..._events.stats import Timings
 from ..base import Need
 from .call_sites import collects, waits_for_gpu
@@ -18,8 +19,7 @@ _LEAST_SHARE, _LEAST_ROOT_SHARE = 0.05, 0.015
 # The timer cannot resolve a row shorter than this.
 _LEAST_NS = 100_000
 # These rows say what they are, and hold none of the user's Python.
-PAUSES = ("profiler", "gc", "compile")
-PLAIN_KINDS = (*PAUSES, "comm", "sync", "overflow")
+PLAIN_KINDS = (*PAUSE_KINDS, "comm", "sync", "overflow")
 _USUAL_SAMPLES = 3
 
 
@@ -32,7 +32,7 @@ class Usual:
 
     def __init__(self, samples: tuple[dict[Node, int], ...] = ()) -> None:
         self._samples = samples
-        lengths = [sum(ns for node, ns in s.items() if node.label.kind not in PAUSES) for s in samples]
+        lengths = [sum(ns for node, ns in s.items() if node.label.kind not in PAUSE_KINDS) for s in samples]
         self.step_ns = statistics.median_low(lengths or [0])
         self.is_settled = len(samples) == _USUAL_SAMPLES
 

@@ -119,11 +119,6 @@ class FunctionTimer:
         self._depth = 0
         self._returned: list[int] = []
 
-    @property
-    def lessons(self) -> int:
-        """How many functions it has learnt to step out of. Times taken while this grew are less exact."""
-        return len(self._leaves)
-
     @never_compiled
     def start(self, *, in_libraries: bool = True) -> bool:
         """Returns False, and does nothing, if it is running or `other_tool()` is.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ... import _torch_private as torch_private
 from ..._faults import is_from_signal
 from ..._record.model import MemoryReading
+from .. import cgroup
 
 # An epoch keeps up to twice this many, evenly spread. One with fewer takes the rest from earlier epochs.
 _KEPT = 16
@@ -36,13 +37,8 @@ def gpu_usage(device: int | None) -> Usage:
 
 def resident_bytes() -> int | None:
     """Other systems give only the peak, which never falls."""
-    try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            return int(file.read(100).split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError as error:
-        if is_from_signal(error):
-            raise
-        return None
+    pages = cgroup.read("/proc/self/statm").split()
+    return int(pages[1]) * os.sysconf("SC_PAGE_SIZE") if pages else None
 
 
 class Readings:

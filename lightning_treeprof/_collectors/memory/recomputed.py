@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
 
-from ..._faults import is_from_signal
+from .. import cgroup
 from .blocks import Block
 
 # A container's limit and its use of it, under each version of cgroups.
-_CGROUPS = Path("/sys/fs/cgroup")
 _LIMITS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
 
 
@@ -28,15 +27,10 @@ def _is_recomputed(block: Block) -> bool:
 def host_free_bytes() -> int | None:
     if (kilobytes := _number_in(Path("/proc/meminfo"), r"MemAvailable:\s*(\d+)")) is None:
         return None
-    pairs = ([_number_in(_CGROUPS / name, r"(\d+)") for name in names] for names in _LIMITS)
+    pairs = ([_number_in(cgroup.ROOT / name, r"(\d+)") for name in names] for names in _LIMITS)
     return max(0, min([1024 * kilobytes, *(limit - used for limit, used in pairs if limit and used)]))
 
 
 def _number_in(path: Path, pattern: str) -> int | None:
-    try:
-        found = re.search(pattern, path.read_text())
-    except OSError as error:
-        if is_from_signal(error):
-            raise
-        return None
+    found = re.search(pattern, cgroup.read(path))
     return int(found[1]) if found else None

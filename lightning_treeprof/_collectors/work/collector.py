@@ -11,7 +11,7 @@ from ..._events.step import Mode, Step
 from ..._record.model import Work
 from ..base import Collector, Context, Draft, Need
 from . import columns, operators
-from .count import MAX_OPERATORS, Count, Counting
+from .count import MAX_OPERATORS, Counting
 from .estimate import Estimate, Series, Shape
 from .peaks import Peaks, peaks_of
 
@@ -26,7 +26,6 @@ class WorkCollector(Collector):
         super().__init__(context)
         self._series = {True: Series(), False: Series()}
         self._counting: Counting | None = None
-        self._device = torch.device("cpu")
         self._peaks = Peaks({}, None, None)
         # Why no step of this run can be counted.
         self._obstacle: str | None = None
@@ -39,9 +38,9 @@ class WorkCollector(Collector):
         self._counting = None
         if self not in step.inspectors or step.loop != self.context.main_phase or self._obstacle:
             return None
-        self._device = next(iter(self.context.devices()), torch.device("cpu"))
-        self._peaks = peaks_of(self._device, self.context.options)
-        counting = Counting(self.context.log, self._device.type != "cpu", self._peaks)
+        device = next(iter(self.context.devices()), torch.device("cpu"))
+        self._peaks = peaks_of(device, self.context.options)
+        counting = Counting(self.context.log, device.type != "cpu", self._peaks)
         self._obstacle = counting.start()
         self._counting = None if self._obstacle else counting
         return self._counting
@@ -91,7 +90,9 @@ class WorkCollector(Collector):
         draft.fields["work"] = work
         for tree in draft.sampled:
             if tree.phase == phase:
-                has_limits = usual.holds and self._is_rated(usual.work) and bool(self._peaks.bytes_per_s)
+                has_limits = (
+                    usual.holds and self._is_rated(usual.work.flops_by_type) and bool(self._peaks.bytes_per_s)
+                )
                 columns.add_columns(tree, parts, with_limits=has_limits)
                 draft.notes += columns.notes_on_formulas(tree, usual)
 
@@ -103,23 +104,19 @@ class WorkCollector(Collector):
             flops.update({type: round(n * scale) for type, n in estimate.work.flops_by_type.items()})
             recomputed += estimate.work.recomputed_flops * scale
             tokens += (estimate.shape.input_tokens or 0) * scale
-        rates = {type: self._peaks.flops_per_s(type) for type in flops}
+        rates = {type: self._peaks.flops_per_s(type) for type in flops} if self._is_rated(flops) else {}
         return Work(
             {type: float(amount) for type, amount in flops.most_common() if amount},
-            {
-                type: rate
-                for type, rate in rates.items()
-                if rate and self._is_rated(Count(flops_by_type=flops))
-            },
+            {type: rate for type, rate in rates.items() if rate},
             recomputed,
             tokens or None,
             is_whole,
             dict(self._peaks.by_type),
         )
 
-    def _is_rated(self, count: Count) -> bool:
-        unrated = sum(n for type, n in count.flops_by_type.items() if not self._peaks.flops_per_s(type))
-        return unrated <= _UNRATED_SHARE * count.flops
+    def _is_rated(self, flops: Counter[str]) -> bool:
+        unrated = sum(n for type, n in flops.items() if not self._peaks.flops_per_s(type))
+        return unrated <= _UNRATED_SHARE * flops.total()
 
     def _problems(self, estimate: Estimate) -> Iterator[str]:
         if not estimate.holds:

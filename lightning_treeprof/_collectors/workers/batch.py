@@ -8,11 +8,8 @@ from contextlib import ExitStack
 from time import process_time_ns
 from typing import Any
 
-from msgspec.structs import replace
-
 from ..._events.active import RunLog, active
-from ..._events.labels import PROFILER, Label
-from ..._events.rows import rows_of_timings
+from ..._events.labels import Label
 from ..._faults import Faults, is_from_signal
 from ..._patches import Function, Wrapped, hold
 from ..._torch_private import dataloader
@@ -94,11 +91,7 @@ class _Batch:
         if self._functions is not None:
             functions = self._functions.result()
             return Result((), functions, log.clock() - started - self._functions.undisturbed_ns() + _FIXED_NS)
-        timings = {node: t for node, t in log.snapshot().last_step.items() if node.label is not PROFILER}
-        # Outside fetching and collation, nothing runs but the profiler.
-        timings[log.tree.root].self_ns = 0
-        rows, callers = rows_of_timings(log.tree.root, timings, ""), self._transforms.callers
-        rows = tuple(replace(row, source=callers.get((row.name, row.source), row.source)) for row in rows)
+        rows = self._transforms.rows()
         wall_ns = log.clock() - started
         cost_ns = _FIXED_NS + wall_ns - sum(row.self_ns - _CALL_NS * row.calls for row in rows)
         notes = (_COMPILED,) if self._transforms.has_compiled else ()

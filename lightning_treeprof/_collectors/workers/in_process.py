@@ -5,11 +5,8 @@ from contextlib import contextmanager
 from threading import get_ident
 from types import CodeType
 
-from msgspec.structs import replace
-
 from ..._events.active import RunLog, active
-from ..._events.labels import PROFILER, Label
-from ..._events.rows import rows_of_timings
+from ..._events.labels import Label
 from ..._record.model import Row
 from ..._torch_private import never_compiled
 from ..base import Context
@@ -64,10 +61,5 @@ class InProcessBatches:
             with guard("timing a loader's transforms"):
                 transforms.remove()
         with guard("timing a loader's transforms"):
-            timings = {node: t for node, t in log.snapshot().last_step.items() if node.label is not PROFILER}
-            timings[log.tree.root].self_ns = 0
-            rows, callers = rows_of_timings(log.tree.root, timings, "")[:_MAX_ROWS], transforms.callers
-            self.rows = tuple(
-                replace(row, source=callers.get((row.name, row.source), row.source)) for row in rows
-            )
+            self.rows = transforms.rows()[:_MAX_ROWS]
         run_log.charge(since)

@@ -12,14 +12,17 @@ from threading import get_ident
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ... import _torch_private as torch_private
 from ..._events.active import RunLog
 from ..._events.call_tree import Frame, unique_name
-from ..._events.labels import Label
+from ..._events.labels import PROFILER, Label
+from ..._events.rows import rows_of_timings
 from ..._patches import Entry, Function, Patch, Wrapped, hold
+from ..._record.model import Row
 from ..._torch_private import dataloader
 from ..functions.stacks import is_users
 from . import search
@@ -44,7 +47,7 @@ class Transforms:
     def __init__(self, log: RunLog, outermost: CodeType) -> None:
         """In a forked worker, the frames outside `outermost` are those of the main process."""
         # The user's line that calls a library's transform, by its label's name and source.
-        self.callers: dict[tuple[str, str | None], str] = {}
+        self._callers: dict[tuple[str, str | None], str] = {}
         self._outermost = outermost
         self.has_compiled = False
         self._log = log
@@ -77,6 +80,17 @@ class Transforms:
             for item in group:
                 if issubclass(type(item), type) and "Compose" in item.__name__:
                     self._patch(item)
+
+    def rows(self) -> tuple[Row, ...]:
+        """Those of the finished batch. A library's transform has the user's line as its source."""
+        root, last_step = self._log.tree.root, self._log.snapshot().last_step
+        timings = {node: t for node, t in last_step.items() if node.label is not PROFILER}
+        # Outside fetching and collation, nothing runs but the profiler.
+        timings[root].self_ns = 0
+        return tuple(
+            replace(row, source=self._callers.get((row.name, row.source), row.source))
+            for row in rows_of_timings(root, timings, "")
+        )
 
     def _patch(self, cls: type) -> None:
         if cls not in self._classes:
@@ -117,7 +131,7 @@ class Transforms:
         if len(self._known) < _MAX_KNOWN:
             self._known[id(transform)] = known
             if is_librarys(known.label) and (line := users_line(self._outermost)):
-                self.callers.setdefault((known.label.name, known.label.source), line)
+                self._callers.setdefault((known.label.name, known.label.source), line)
         return known
 
     def _label_of(self, transform: object) -> Label:
